@@ -1,0 +1,104 @@
+//! What to search for.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::bloom::Term;
+use super::row::{self, Field, Row};
+use super::{Kind, lane};
+use crate::{Error, Result};
+
+/// Which records to find. A record must fit every field that is given.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct AuditFilter {
+    /// A user's id.
+    pub user: Option<String>,
+    /// A key's public id.
+    pub key: Option<String>,
+    /// A client's address.
+    #[schema(value_type = Option<String>)]
+    #[param(value_type = Option<String>)]
+    pub address: Option<IpAddr>,
+    /// An item.
+    pub item: Option<String>,
+    /// An answer's status.
+    pub status: Option<u16>,
+    /// A request's id.
+    pub request_id: Option<String>,
+    /// The budget that refused, or would have.
+    pub budget: Option<String>,
+    /// Requests, admin changes or gaps.
+    pub kind: Option<Kind>,
+    /// At this time or later.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    #[param(value_type = Option<String>, format = DateTime)]
+    pub since: Option<Timestamp>,
+    /// Before this time.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    #[param(value_type = Option<String>, format = DateTime)]
+    pub until: Option<Timestamp>,
+}
+
+/// A filter in the form in which records are stored.
+pub(super) struct Matcher {
+    /// The most selective first.
+    fields: Vec<(Field, Vec<u8>)>,
+    status: Option<u16>,
+    kind: Option<Kind>,
+    pub(super) times: RangeInclusive<i64>,
+    /// The only part that can hold a match.
+    pub(super) part: Option<i64>,
+}
+
+impl Matcher {
+    pub(super) fn new(filter: &AuditFilter) -> Result<Self> {
+        let mut fields = Vec::new();
+        for (name, field, text) in [
+            ("request_id", Field::RequestId, &filter.request_id),
+            ("key", Field::Key, &filter.key),
+            ("user", Field::User, &filter.user),
+            ("item", Field::Item, &filter.item),
+            ("budget", Field::Budget, &filter.budget),
+        ] {
+            let mut stored = Vec::new();
+            match text.as_deref() {
+                None => continue,
+                Some("") => return Err(Error::invalid(name, "must not be empty")),
+                Some(id) if field == Field::RequestId => _ = row::push_request_id(id, &mut stored),
+                Some(text) => _ = row::push_text(text, &mut stored),
+            }
+            fields.push((field, stored));
+        }
+        if let Some(address) = filter.address {
+            let mut stored = Vec::new();
+            row::push_address(address, &mut stored);
+            fields.insert(0, (Field::Address, stored));
+        }
+        let since = filter.since.map_or(0, Timestamp::as_millisecond);
+        // Records have whole milliseconds, and `until` may not.
+        let last =
+            filter.until.map_or(i64::MAX, |until| (until.as_nanosecond() - 1).div_euclid(1_000_000) as i64);
+        let part = filter.user.as_deref().map(lane::part_of_user);
+        Ok(Self { fields, status: filter.status, kind: filter.kind, times: since..=last, part })
+    }
+
+    /// The two terms that are likeliest to rule out a block.
+    pub(super) fn terms(&self) -> [Option<Term>; 2] {
+        let kind = self.kind.filter(|kind| *kind != Kind::Request).map(Term::kind);
+        let fields = self.fields.iter().map(|(field, value)| Term::field(*field, value));
+        let mut terms = kind.into_iter().chain(fields).chain(self.status.map(Term::status));
+        [terms.next(), terms.next()]
+    }
+
+    pub(super) fn matches(&self, row: Row<'_>) -> bool {
+        self.fields.iter().all(|(field, value)| row.field(*field) == value)
+            && self.times.contains(&row.time_ms())
+            && self.status.is_none_or(|status| status == row.status())
+            && self.kind.is_none_or(|kind| kind == row.kind())
+    }
+}

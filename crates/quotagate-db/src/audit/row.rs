@@ -1,0 +1,216 @@
+//! One record as bytes: a fixed head, then its fields end to end.
+//!
+//! | Bytes | Holds |
+//! |---|---|
+//! | 8 | Unix milliseconds |
+//! | 6 | Microseconds taken, or the size of a gap |
+//! | 2 | Status |
+//! | 1 | Kind |
+//! | 1 | How the request id is written |
+//! | 2 | Length of the path, which follows the other fields |
+//! | 9 | Length of each [`Field`] |
+
+use std::borrow::Cow;
+use std::net::IpAddr;
+
+use jiff::Timestamp;
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
+
+use super::{Entry, Event, Kind, Record};
+
+const FIELDS: usize = 9;
+const LENGTHS_AT: usize = 20;
+const HEAD: usize = LENGTHS_AT + FIELDS;
+const MAX_FIELD: usize = u8::MAX as usize;
+const MAX_PATH: usize = 2048;
+const MAX_NUMBER: u64 = (1 << 48) - 1;
+/// The start of the year 9999.
+const MAX_TIME_MS: i64 = 253_370_764_800_000;
+
+const ID_TEXT: u8 = 0;
+const ID_HYPHENATED_UUID: u8 = 1;
+const ID_SIMPLE_UUID: u8 = 2;
+
+/// In stored order. What repeats most lies next to the path, which makes longer runs to compress.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Field {
+    Address,
+    User,
+    Key,
+    RequestId,
+    Item,
+    Action,
+    Target,
+    Budget,
+    Method,
+}
+
+/// Appends the entry to `out`.
+pub(super) fn encode(entry: &Entry<'_>, out: &mut Vec<u8>) {
+    let (kind, action, target) = match entry.event {
+        Event::Request => (Kind::Request, "", ""),
+        Event::Admin { action, target } => (Kind::Admin, action, target),
+    };
+    let start = out.len();
+    out.extend_from_slice(&head(entry.time_ms, entry.duration_us, entry.status, kind));
+    let mut lengths = [0; FIELDS];
+    lengths[Field::Address as usize] = entry.address.map_or(0, |address| push_address(address, out));
+    lengths[Field::User as usize] = push_text(entry.user.unwrap_or_default(), out);
+    lengths[Field::Key as usize] = push_text(entry.key.unwrap_or_default(), out);
+    (out[start + 17], lengths[Field::RequestId as usize]) = push_request_id(entry.request_id, out);
+    lengths[Field::Item as usize] = push_text(entry.item.unwrap_or_default(), out);
+    lengths[Field::Action as usize] = push_text(action, out);
+    lengths[Field::Target as usize] = push_text(target, out);
+    lengths[Field::Budget as usize] = push_text(entry.budget.unwrap_or_default(), out);
+    lengths[Field::Method as usize] = push_text(entry.method, out);
+    let path = &entry.path.as_bytes()[..entry.path.floor_char_boundary(MAX_PATH)];
+    out.extend_from_slice(path);
+    out[start + 18..start + LENGTHS_AT].copy_from_slice(&(path.len() as u16).to_le_bytes());
+    out[start + LENGTHS_AT..start + HEAD].copy_from_slice(&lengths);
+}
+
+pub(super) fn encode_gap(time_ms: i64, lost: u64, out: &mut Vec<u8>) {
+    out.extend_from_slice(&head(time_ms, lost, 0, Kind::Gap));
+}
+
+fn head(time_ms: i64, number: u64, status: u16, kind: Kind) -> [u8; HEAD] {
+    let mut head = [0; HEAD];
+    head[..8].copy_from_slice(&time_ms.clamp(0, MAX_TIME_MS).to_le_bytes());
+    head[8..16].copy_from_slice(&(number.min(MAX_NUMBER) | u64::from(status) << 48).to_le_bytes());
+    head[16] = kind as u8;
+    head
+}
+
+/// Returns the length appended.
+#[inline]
+pub(super) fn push_text(text: &str, out: &mut Vec<u8>) -> u8 {
+    if text.is_empty() {
+        return 0;
+    }
+    let text = fit(text);
+    out.extend_from_slice(text.as_bytes());
+    text.len() as u8
+}
+
+pub(super) fn push_address(address: IpAddr, out: &mut Vec<u8>) -> u8 {
+    let start = out.len();
+    match address.to_canonical() {
+        IpAddr::V4(address) => out.extend_from_slice(&address.octets()),
+        IpAddr::V6(address) => out.extend_from_slice(&address.octets()),
+    }
+    (out.len() - start) as u8
+}
+
+/// Returns the form and the length. Random digits do not compress, so a UUID is stored as its 16 bytes.
+pub(super) fn push_request_id(id: &str, out: &mut Vec<u8>) -> (u8, u8) {
+    let form = match id.len() {
+        36 => ID_HYPHENATED_UUID,
+        32 => ID_SIMPLE_UUID,
+        _ => return (ID_TEXT, push_text(id, out)),
+    };
+    let has_capitals = id.bytes().fold(false, |found, byte| found | byte.is_ascii_uppercase());
+    match Uuid::try_parse(id) {
+        Ok(uuid) if !has_capitals => {
+            out.extend_from_slice(uuid.as_bytes());
+            (form, 16)
+        }
+        _ => (ID_TEXT, push_text(id, out)),
+    }
+}
+
+/// The text as it is stored.
+#[inline]
+pub(super) fn fit(text: &str) -> Cow<'_, str> {
+    if text.len() <= MAX_FIELD { text.into() } else { shorten(text).into() }
+}
+
+/// Ends in a hash of the whole, so that two long user ids that start alike never share records.
+#[cold]
+fn shorten(text: &str) -> String {
+    let hash = Sha256::digest(text).first_chunk().copied().map_or(0, u128::from_le_bytes);
+    format!("{}...{hash:032x}", &text[..text.floor_char_boundary(MAX_FIELD - 35)])
+}
+
+/// A view of one encoded record.
+#[derive(Clone, Copy)]
+pub(super) struct Row<'a> {
+    head: &'a [u8; HEAD],
+    body: &'a [u8],
+}
+
+impl<'a> Row<'a> {
+    /// Takes the first record off `bytes`, if a whole one is there.
+    #[inline]
+    pub(super) fn take(bytes: &mut &'a [u8]) -> Option<Self> {
+        let (head, rest) = bytes.split_first_chunk::<HEAD>()?;
+        let path = usize::from(u16::from_le_bytes([head[18], head[19]]));
+        let (body, rest) = rest.split_at_checked(total(&head[LENGTHS_AT..]) + path)?;
+        *bytes = rest;
+        Some(Self { head, body })
+    }
+
+    fn word(self, index: usize) -> u64 {
+        u64::from_le_bytes(self.head.as_chunks().0[index])
+    }
+
+    pub(super) fn time_ms(self) -> i64 {
+        self.word(0).cast_signed().clamp(0, MAX_TIME_MS)
+    }
+
+    pub(super) fn status(self) -> u16 {
+        (self.word(1) >> 48) as u16
+    }
+
+    pub(super) fn kind(self) -> Kind {
+        match self.head[16] {
+            0 => Kind::Request,
+            1 => Kind::Admin,
+            _ => Kind::Gap,
+        }
+    }
+
+    #[inline]
+    pub(super) fn field(self, field: Field) -> &'a [u8] {
+        let lengths = &self.head[LENGTHS_AT..];
+        let start = total(&lengths[..field as usize]);
+        &self.body[start..start + usize::from(lengths[field as usize])]
+    }
+
+    pub(super) fn to_record(self) -> Record {
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        let optional = |field| Some(self.field(field)).filter(|bytes| !bytes.is_empty()).map(text);
+        let (id, address) = (self.field(Field::RequestId), self.field(Field::Address));
+        let number = self.word(1) & MAX_NUMBER;
+        let is_gap = self.kind() == Kind::Gap;
+        Record {
+            time: Timestamp::from_millisecond(self.time_ms()).unwrap_or_default(),
+            kind: self.kind(),
+            request_id: match (self.head[17], Uuid::from_slice(id)) {
+                (ID_HYPHENATED_UUID, Ok(uuid)) => uuid.hyphenated().to_string(),
+                (ID_SIMPLE_UUID, Ok(uuid)) => uuid.simple().to_string(),
+                _ => text(id),
+            },
+            method: text(self.field(Field::Method)),
+            path: text(&self.body[total(&self.head[LENGTHS_AT..])..]),
+            status: self.status(),
+            address: <[u8; 4]>::try_from(address)
+                .map(IpAddr::from)
+                .or_else(|_| <[u8; 16]>::try_from(address).map(IpAddr::from))
+                .ok(),
+            user: optional(Field::User),
+            key: optional(Field::Key),
+            item: optional(Field::Item),
+            budget: optional(Field::Budget),
+            duration_ms: if is_gap { 0.0 } else { number as f64 / 1000.0 },
+            action: optional(Field::Action),
+            target: optional(Field::Target),
+            lost: is_gap.then_some(number),
+        }
+    }
+}
+
+#[inline]
+fn total(lengths: &[u8]) -> usize {
+    lengths.iter().map(|&length| usize::from(length)).sum()
+}

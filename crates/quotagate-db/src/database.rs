@@ -1,0 +1,160 @@
+//! Opening the database, and lending its connections.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sqlx::pool::PoolOptions;
+use sqlx::postgres::PgConnectOptions;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
+use sqlx::{ConnectOptions, Connection as _, PgPool, SqlitePool};
+
+use crate::folder::Folder;
+use crate::session::{Connection, Session, TIMEOUT, within};
+use crate::{Error, Result, migrate};
+
+/// SQLite in a data folder, or PostgreSQL. Cheap to clone.
+#[derive(Clone)]
+pub struct Database(Arc<Inner>);
+
+struct Inner {
+    pools: Pools,
+    instance_id: String,
+    folder: Folder,
+}
+
+/// Readers and writers have their own connections, so that neither can starve the other.
+struct Pools {
+    reads: Pool,
+    writes: Pool,
+}
+
+enum Pool {
+    Sqlite(SqlitePool),
+    Postgres(PgPool),
+}
+
+impl Database {
+    /// Claims `folder`, opens the PostgreSQL database at `url` or else SQLite in that folder, and brings
+    /// its tables up to date.
+    pub async fn open(folder: &Path, url: Option<&str>) -> Result<Self> {
+        let postgres = url.map(postgres_options).transpose()?;
+        let folder = Folder::claim(folder)?;
+        let pools = match postgres {
+            Some(options) => Pools::postgres(options).await?,
+            None => Pools::sqlite(&folder.sqlite_file()?),
+        };
+        let instance_id = migrate::run(pools.writes.session().await?).await?;
+        Ok(Self(Arc::new(Inner { pools, instance_id, folder })))
+    }
+
+    /// A random id that is made with the database: nodes share a database if they see the same one.
+    pub fn instance_id(&self) -> &str {
+        &self.0.instance_id
+    }
+
+    /// Checks that the database answers.
+    pub async fn ping(&self) -> Result<()> {
+        self.read().await?.run("SELECT 1").await
+    }
+
+    /// Closes the connections of every clone and frees the data folder. Close the audit log first.
+    pub async fn close(&self) {
+        self.0.pools.reads.close().await;
+        self.0.pools.writes.close().await;
+        self.0.folder.release();
+    }
+
+    /// A connection for single queries.
+    pub(crate) async fn read(&self) -> Result<Session> {
+        self.0.pools.reads.session().await
+    }
+
+    /// A connection whose queries all see the database as it was at the first.
+    pub(crate) async fn snapshot(&self) -> Result<Session> {
+        self.read().await?.begin_snapshot().await
+    }
+
+    /// A transaction, which is rolled back unless it is committed.
+    pub(crate) async fn write(&self) -> Result<Session> {
+        self.0.pools.writes.session().await?.begin_write().await
+    }
+}
+
+impl std::fmt::Debug for Database {
+    // The pools would print their password.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Database").field("instance_id", &self.0.instance_id).finish_non_exhaustive()
+    }
+}
+
+impl Pools {
+    fn sqlite(file: &Path) -> Self {
+        let options = SqliteConnectOptions::new()
+            .filename(file)
+            // Audit blocks are most of what is written, and every page is a system call.
+            .page_size(16 * 1024)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Full)
+            .foreign_keys(true)
+            .pragma("journal_size_limit", "67108864")
+            .busy_timeout(TIMEOUT)
+            .row_buffer_size(8192)
+            .disable_statement_logging();
+        let pool =
+            |size, options| Pool::Sqlite(sized(size).test_before_acquire(false).connect_lazy_with(options));
+        // SQLite has one writer at a time, and a queue is fairer than its retries.
+        Self { reads: pool(6, options.clone()), writes: pool(1, options.pragma("cache_size", "-16384")) }
+    }
+
+    async fn postgres(options: PgConnectOptions) -> Result<Self> {
+        // A pool would retry and then report only a timeout, which hides the cause.
+        within(TIMEOUT, async { options.connect().await?.close().await }).await?;
+        let pool = |size| Pool::Postgres(sized(size).connect_lazy_with(options.clone()));
+        Ok(Self { reads: pool(6), writes: pool(4) })
+    }
+}
+
+impl Pool {
+    async fn session(&self) -> Result<Session> {
+        Ok(Session::new(match self {
+            Self::Sqlite(pool) => Connection::Sqlite(pool.acquire().await?),
+            Self::Postgres(pool) => Connection::Postgres(pool.acquire().await?),
+        }))
+    }
+
+    async fn close(&self) {
+        // A frozen server must not hold up a shutdown.
+        let _ = match self {
+            Self::Sqlite(pool) => tokio::time::timeout(TIMEOUT, pool.close()).await,
+            Self::Postgres(pool) => tokio::time::timeout(Duration::from_secs(1), pool.close()).await,
+        };
+    }
+}
+
+fn sized<D: sqlx::Database>(connections: u32) -> PoolOptions<D> {
+    PoolOptions::new().max_connections(connections).acquire_timeout(TIMEOUT)
+}
+
+fn postgres_options(url: &str) -> Result<PgConnectOptions> {
+    // The parser's own messages can quote the URL.
+    let malformed = || {
+        Error::invalid(
+            "database",
+            "must be a URL like postgres://USER:PASSWORD@HOST:5432/NAME?sslmode=verify-full, with any \
+             @ / ? or # in a value percent-encoded",
+        )
+    };
+    let url = url.trim();
+    let rest = url.strip_prefix("postgres://").or_else(|| url.strip_prefix("postgresql://"));
+    // An `@` after the host means that part of a password would be taken for a host or a database's name.
+    let after_host = rest.ok_or_else(malformed)?.split_once(['/', '?', '#']);
+    if after_host.is_some_and(|(_, tail)| tail.contains('@')) {
+        return Err(malformed());
+    }
+    let mut options: PgConnectOptions = url.parse().map_err(|_| malformed())?;
+    if options.get_application_name().is_none() {
+        options = options.application_name("quotagate");
+    }
+    Ok(options.disable_statement_logging())
+}

@@ -1,0 +1,152 @@
+//! A key as the request path sees it.
+
+use std::num::NonZeroU64;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use smol_str::SmolStr;
+
+use super::User;
+use super::key_row::KeyRow;
+use super::secret::Digest;
+
+/// Why a secret does not sign anyone in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Rejection {
+    /// No key has this secret.
+    #[error("the key is not known")]
+    Unknown,
+    /// The key has expired, or the secret was rotated and its grace period is over.
+    #[error("the key has expired")]
+    Expired,
+    /// The key was revoked.
+    #[error("the key was revoked")]
+    Revoked,
+}
+
+/// A key together with its user's settings, as they were when it was looked up.
+// The fields that every request reads come first, and short ids are inline, to touch few cache lines.
+#[derive(Clone)]
+#[repr(C)]
+pub struct Caller {
+    digest: Digest,
+    expires_ms: i64,
+    key_id: SmolStr,
+    user: SmolStr,
+    pub(super) settings: Option<Arc<User>>,
+    /// What a plain key lacks.
+    extras: Option<Box<Extras>>,
+    pub(super) seq: i64,
+}
+
+#[derive(Clone, Default, PartialEq)]
+struct Extras {
+    revoked: bool,
+    limit: Option<NonZeroU64>,
+    scopes: Box<[String]>,
+    item: Option<Box<str>>,
+    old_secret: Option<Box<(Digest, i64)>>,
+}
+
+impl Caller {
+    /// The key's public id.
+    pub fn key_id(&self) -> &str {
+        &self.key_id
+    }
+
+    /// The user's id.
+    pub fn user(&self) -> &str {
+        &self.user
+    }
+
+    /// The key's scopes.
+    pub fn scopes(&self) -> &[String] {
+        self.extras.as_ref().map_or(&[], |extras| &extras.scopes)
+    }
+
+    /// The item that the key is tied to.
+    pub fn item(&self) -> Option<&str> {
+        self.extras.as_ref()?.item.as_deref()
+    }
+
+    /// The key's own figure.
+    pub fn key_limit(&self) -> Option<u64> {
+        self.extras.as_ref()?.limit.map(NonZeroU64::get)
+    }
+
+    /// The user's roles.
+    pub fn roles(&self) -> &[String] {
+        self.settings.as_ref().map_or(&[], |user| &user.roles)
+    }
+
+    /// The user's organisation.
+    pub fn org(&self) -> Option<&str> {
+        self.settings.as_ref()?.org.as_deref()
+    }
+
+    /// The user's negotiated figure for a budget.
+    pub fn negotiated(&self, budget: &str) -> Option<u64> {
+        self.settings.as_ref()?.limits.get(budget).copied()
+    }
+
+    /// All of the user's settings, as [`Directory::user`](super::Directory::user) gives them.
+    pub fn settings(&self) -> Option<&Arc<User>> {
+        self.settings.as_ref()
+    }
+
+    pub(super) fn new(row: &KeyRow, settings: Option<Arc<User>>) -> Self {
+        let key = &row.key;
+        let old_expires_ms = key.old_secret_expires_at.map(Timestamp::as_millisecond);
+        let extras = Extras {
+            revoked: key.revoked_at.is_some(),
+            limit: key.limit.and_then(NonZeroU64::new),
+            scopes: key.scopes.as_slice().into(),
+            item: key.item.as_deref().map(Into::into),
+            old_secret: row.old_digest.zip(old_expires_ms).map(Box::new),
+        };
+        Self {
+            digest: row.digest,
+            expires_ms: key.expires_at.map_or(i64::MAX, Timestamp::as_millisecond),
+            key_id: key.id.as_str().into(),
+            user: key.user.as_str().into(),
+            settings,
+            extras: (extras != Extras::default()).then(|| Box::new(extras)),
+            seq: row.seq,
+        }
+    }
+
+    /// The digests that it is found under.
+    pub(super) fn digests(&self) -> impl Iterator<Item = &Digest> {
+        std::iter::once(&self.digest).chain(self.old_secret().map(|(digest, _)| digest))
+    }
+
+    pub(super) fn has(&self, digest: &Digest) -> bool {
+        self.digests().any(|own| own == digest)
+    }
+
+    /// Whether `digest`, which is one of its own, signs in.
+    pub(super) fn admits(&self, digest: &Digest, now_ms: i64) -> Result<(), Rejection> {
+        if self.extras.as_ref().is_some_and(|extras| extras.revoked) {
+            Err(Rejection::Revoked)
+        } else if now_ms >= self.expires_ms
+            || self.old_secret().is_some_and(|(old, ends_ms)| old == digest && now_ms >= *ends_ms)
+        {
+            Err(Rejection::Expired)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn old_secret(&self) -> Option<&(Digest, i64)> {
+        self.extras.as_ref()?.old_secret.as_deref()
+    }
+}
+
+impl std::fmt::Debug for Caller {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Caller")
+            .field("key_id", &self.key_id)
+            .field("user", &self.user)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,128 @@
+//! Keys as the admin API shows and takes them.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::fields;
+
+/// An API key, without its secret.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+pub struct Key {
+    /// The public id, which a rotation keeps.
+    pub id: String,
+    /// Whose key it is.
+    pub user: String,
+    /// A label for people; may be empty.
+    pub name: String,
+    /// The secret's last characters, to recognise it by.
+    pub hint: String,
+    /// What it may do.
+    pub scopes: Vec<String>,
+    /// The item that it is tied to.
+    pub item: Option<String>,
+    /// Its own figure.
+    pub limit: Option<u64>,
+    /// When it was made.
+    #[schema(value_type = String, format = DateTime)]
+    pub created_at: Timestamp,
+    /// When it stops working.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub expires_at: Option<Timestamp>,
+    /// When it was revoked.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub revoked_at: Option<Timestamp>,
+    /// When the secret from before the last rotation stops working.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub old_secret_expires_at: Option<Timestamp>,
+}
+
+impl Key {
+    /// Whether it is neither revoked nor expired.
+    pub fn is_live(&self, now: Timestamp) -> bool {
+        self.revoked_at.is_none() && self.expires_at.is_none_or(|end| now < end)
+    }
+}
+
+/// A key that was just made or rotated.
+#[derive(Clone, Deserialize, Serialize, ToSchema)]
+pub struct IssuedKey {
+    /// The key.
+    #[serde(flatten)]
+    pub key: Key,
+    /// The secret. It is not stored, and cannot be shown again.
+    pub secret: String,
+}
+
+impl std::fmt::Debug for IssuedKey {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("IssuedKey").field("key", &self.key).finish_non_exhaustive()
+    }
+}
+
+/// A key to make.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewKey {
+    /// Whose key it is.
+    pub user: String,
+    /// A label for people.
+    #[serde(default)]
+    pub name: String,
+    /// What it may do.
+    #[serde(default)]
+    pub scopes: Vec<String>,
+    /// The item to tie it to.
+    pub item: Option<String>,
+    /// Its own figure.
+    pub limit: Option<u64>,
+    /// When it stops working.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub expires_at: Option<Timestamp>,
+}
+
+impl NewKey {
+    /// A key with nothing but its user.
+    pub fn for_user(user: impl Into<String>) -> Self {
+        Self { user: user.into(), ..Self::default() }
+    }
+}
+
+/// Changes to a key. An absent field stays as it is.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct KeyUpdate {
+    /// A new label.
+    pub name: Option<String>,
+    /// Scopes in place of the present ones.
+    pub scopes: Option<Vec<String>>,
+    /// A new figure; `null` removes it.
+    #[serde(deserialize_with = "fields::clearable", skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<u64>)]
+    pub limit: Option<Option<u64>>,
+}
+
+/// Which keys to list.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct KeyFilter {
+    /// Only this user's.
+    pub user: Option<String>,
+    /// Only those tied to this item.
+    pub item: Option<String>,
+}
+
+/// How many live keys there may be once new ones are made.
+#[derive(Clone, Copy, Debug)]
+pub struct KeyCaps {
+    /// On one item; 10 by default.
+    pub max_per_item: u32,
+    /// Of one user; any number by default.
+    pub max_per_user: Option<u32>,
+}
+
+impl Default for KeyCaps {
+    fn default() -> Self {
+        Self { max_per_item: 10, max_per_user: None }
+    }
+}

@@ -1,0 +1,198 @@
+//! Making, changing and listing keys.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::key_row::KeyRow;
+use super::{Directory, IssuedKey, Key, KeyCaps, KeyFilter, KeyUpdate, NewKey, fields, secret};
+use crate::session::{Session, values};
+use crate::{Error, Page, Paging, Result};
+
+impl Directory {
+    /// Makes a key, and its user if they are new. The caps are exact, also across nodes.
+    pub async fn create_key(&self, new: NewKey, caps: KeyCaps, now: Timestamp) -> Result<IssuedKey> {
+        self.create_keys(vec![new], caps, now).await?.pop().ok_or(Error::NoSuchKey)
+    }
+
+    /// Makes all of these keys, in their order, or none.
+    pub async fn create_keys(
+        &self,
+        new: Vec<NewKey>,
+        caps: KeyCaps,
+        now: Timestamp,
+    ) -> Result<Vec<IssuedKey>> {
+        let mut rows = Vec::with_capacity(new.len());
+        let mut secrets = Vec::with_capacity(new.len());
+        for (id, new) in secret::ids(new.len())?.zip(new) {
+            let secret = secret::generate()?;
+            rows.push(new_row(id, new, &secret, now)?);
+            secrets.push(secret);
+        }
+        let mut users: Vec<&str> = rows.iter().map(|row| row.key.user.as_str()).collect();
+        users.sort_unstable();
+        users.dedup();
+
+        let (mut tx, first) = self.begin_change(rows.len(), now).await?;
+        if rows.len() > 1 {
+            tx.be_patient();
+        }
+        let items = tally(rows.iter().filter_map(|row| row.key.item.as_deref()));
+        check_cap(&mut tx, ("item", "item"), items, caps.max_per_item, now).await?;
+        if let Some(max) = caps.max_per_user {
+            let users = tally(rows.iter().map(|row| row.key.user.as_str()));
+            check_cap(&mut tx, ("user", "user_id"), users, max, now).await?;
+        }
+        tx.insert("users (id)", "ON CONFLICT DO NOTHING", &users, |user| values![*user]).await?;
+        for (seq, row) in (first..).zip(&mut rows) {
+            (row.number, row.seq) = (seq, seq);
+        }
+        KeyRow::insert(&mut tx, &rows).await?;
+        tx.commit().await?;
+
+        self.0.memory.put_keys(&rows);
+        Ok(rows.into_iter().zip(secrets).map(|(row, secret)| IssuedKey { key: row.key, secret }).collect())
+    }
+
+    /// Reads a key from the database.
+    pub async fn get_key(&self, id: &str) -> Result<Key> {
+        Ok(KeyRow::find(&mut self.0.database.read().await?, id).await?.key)
+    }
+
+    /// Lists keys, newest first, revoked and expired ones too.
+    pub async fn list_keys(&self, filter: &KeyFilter, paging: &Paging) -> Result<Page<Key>> {
+        let wanted = paging.wanted()?;
+        let before = paging.position(|cursor| cursor.parse().ok())?.unwrap_or(i64::MAX);
+        let mut clauses = String::from("WHERE number < $1");
+        let mut values = Vec::from(values![before, wanted as i64]);
+        for (field, column, value) in [("user", "user_id", &filter.user), ("item", "item", &filter.item)] {
+            if let Some(value) = value {
+                fields::id(field, value)?;
+                values.push(value.as_str().into());
+                clauses += &format!(" AND {column} = ${}", values.len());
+            }
+        }
+        clauses += " ORDER BY number DESC LIMIT $2";
+        let rows = KeyRow::select(&mut self.0.database.read().await?, &clauses, &values).await?;
+        Ok(Page::of(rows.into_iter().map(|row| (row.number, row.key)).collect(), wanted))
+    }
+
+    /// Ends a key for good, with any old secret. Revoking it again changes nothing.
+    pub async fn revoke_key(&self, id: &str, now: Timestamp) -> Result<Key> {
+        self.change_key(id, now, |row| {
+            row.key.revoked_at.get_or_insert(as_stored(now)?);
+            Ok(())
+        })
+        .await
+    }
+
+    /// Gives a live key a new secret. The present one works until `grace` is over; any earlier one ends now.
+    pub async fn rotate_key(&self, id: &str, grace: Duration, now: Timestamp) -> Result<IssuedKey> {
+        let grace_ends = now.checked_add(grace).map_err(|_| Error::invalid("grace", "is too long"))?;
+        let secret = secret::generate()?;
+        let rotate = |row: &mut KeyRow| {
+            require_live(&row.key, now)?;
+            // With no grace the old secret is forgotten, so a node whose clock is behind refuses it too.
+            row.old_digest = (!grace.is_zero()).then_some(row.digest);
+            row.digest = secret::digest(secret.as_bytes());
+            row.key.hint = secret::hint(&secret);
+            row.key.old_secret_expires_at = Some(as_stored(grace_ends)?);
+            Ok(())
+        };
+        let key = self.change_key(id, now, rotate).await?;
+        Ok(IssuedKey { key, secret })
+    }
+
+    /// Changes a live key's name, scopes or figure.
+    pub async fn update_key(&self, id: &str, update: KeyUpdate, now: Timestamp) -> Result<Key> {
+        self.change_key(id, now, |KeyRow { key, .. }| {
+            require_live(key, now)?;
+            if let Some(name) = update.name {
+                fields::text("name", &name)?;
+                key.name = name;
+            }
+            if let Some(scopes) = update.scopes {
+                key.scopes = fields::words("scopes", scopes)?;
+            }
+            key.limit = update.limit.unwrap_or(key.limit);
+            fields::figure("limit", key.limit)
+        })
+        .await
+    }
+
+    async fn change_key(
+        &self,
+        id: &str,
+        now: Timestamp,
+        change: impl FnOnce(&mut KeyRow) -> Result<()>,
+    ) -> Result<Key> {
+        let (mut tx, seq) = self.begin_change(1, now).await?;
+        let mut row = KeyRow::find(&mut tx, id).await?;
+        change(&mut row)?;
+        row.seq = seq;
+        row.update(&mut tx).await?;
+        tx.commit().await?;
+        self.0.memory.put_keys(std::slice::from_ref(&row));
+        Ok(row.key)
+    }
+}
+
+fn new_row(id: String, new: NewKey, secret: &str, now: Timestamp) -> Result<KeyRow> {
+    fields::id("user", &new.user)?;
+    fields::text("name", &new.name)?;
+    fields::figure("limit", new.limit)?;
+    if let Some(item) = &new.item {
+        fields::id("item", item)?;
+    }
+    let key = Key {
+        id,
+        user: new.user,
+        name: new.name,
+        hint: secret::hint(secret),
+        scopes: fields::words("scopes", new.scopes)?,
+        item: new.item,
+        limit: new.limit,
+        created_at: as_stored(now)?,
+        expires_at: new.expires_at.map(as_stored).transpose()?,
+        revoked_at: None,
+        old_secret_expires_at: None,
+    };
+    if !key.is_live(now) {
+        return Err(Error::invalid("expires_at", "must be in the future"));
+    }
+    Ok(KeyRow { number: 0, seq: 0, key, digest: secret::digest(secret.as_bytes()), old_digest: None })
+}
+
+fn as_stored(time: Timestamp) -> Result<Timestamp> {
+    Ok(Timestamp::from_millisecond(time.as_millisecond())?)
+}
+
+fn require_live(key: &Key, now: Timestamp) -> Result<()> {
+    if key.is_live(now) { Ok(()) } else { Err(Error::KeyEnded) }
+}
+
+fn tally<'a>(owners: impl Iterator<Item = &'a str>) -> HashMap<&'a str, i64> {
+    let mut counts = HashMap::new();
+    owners.for_each(|owner| *counts.entry(owner).or_default() += 1);
+    counts
+}
+
+/// Exact, because every change holds the lock of the change sequence.
+async fn check_cap(
+    tx: &mut Session,
+    (per, column): (&'static str, &str),
+    added: HashMap<&str, i64>,
+    max: u32,
+    now: Timestamp,
+) -> Result<()> {
+    let sql = format!(
+        "SELECT COUNT(*) FROM api_keys WHERE {column} = $1 AND revoked IS NULL AND (expires IS NULL OR expires > $2)"
+    );
+    for (owner, added) in added {
+        if tx.number(&sql, &values![owner, now.as_millisecond()]).await? + added > i64::from(max) {
+            return Err(Error::TooManyKeys { per, max });
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,157 @@
+//! The copy of keys and users that requests read.
+//!
+//! Every entry carries the number of its last change and gives way only to a higher one, so changes may
+//! arrive twice or out of order: from the call that made them, and from the feed.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use foldhash::quality::RandomState;
+use hashbrown::HashTable;
+use parking_lot::{Mutex, RwLock};
+
+use super::key_row::KeyRow;
+use super::secret::Digest;
+use super::{Caller, Rejection, User};
+
+const SHARDS: usize = 64;
+
+/// A table in parts with a lock each, so that readers of different entries rarely share a cache line.
+struct Sharded<T>(Box<[Shard<T>; SHARDS]>);
+
+#[repr(align(64))]
+struct Shard<T>(RwLock<HashTable<(u64, T)>>);
+
+impl<T> Sharded<T> {
+    fn new() -> Self {
+        Self(Box::new(std::array::from_fn(|_| Shard(RwLock::default()))))
+    }
+
+    fn shard(&self, hash: u64) -> &RwLock<HashTable<(u64, T)>> {
+        // The table itself uses the lowest and the highest bits.
+        &self.0[(hash >> 40) as usize % SHARDS].0
+    }
+
+    fn read<R>(&self, hash: u64, is: impl Fn(&T) -> bool, read: impl FnOnce(&T) -> R) -> Option<R> {
+        self.shard(hash).read().find(hash, |slot| slot.0 == hash && is(&slot.1)).map(|slot| read(&slot.1))
+    }
+
+    fn put(&self, hash: u64, is: impl Fn(&T) -> bool, value: T) {
+        let mut table = self.shard(hash).write();
+        table.entry(hash, |slot| slot.0 == hash && is(&slot.1), |slot| slot.0).insert((hash, value));
+    }
+
+    fn remove(&self, hash: u64, is: impl Fn(&T) -> bool) {
+        if let Ok(entry) = self.shard(hash).write().find_entry(hash, |slot| slot.0 == hash && is(&slot.1)) {
+            entry.remove();
+        }
+    }
+}
+
+pub(super) struct Memory {
+    secrets: Sharded<Arc<Caller>>,
+    users: Sharded<(i64, Arc<User>)>,
+    hasher: RandomState,
+    /// Held for every change, and never by a request.
+    index: Mutex<Index>,
+}
+
+/// Finds keys by id and by user. The tables hold positions in `keys`.
+#[derive(Default)]
+struct Index {
+    keys: Vec<Listed>,
+    by_id: HashTable<usize>,
+    latest_of_user: HashTable<usize>,
+}
+
+struct Listed {
+    caller: Arc<Caller>,
+    /// The position of the same user's previous key; its own if there is none.
+    previous: usize,
+}
+
+impl Memory {
+    pub(super) fn new() -> Self {
+        Self {
+            secrets: Sharded::new(),
+            users: Sharded::new(),
+            hasher: RandomState::default(),
+            index: Mutex::default(),
+        }
+    }
+
+    pub(super) fn authenticate(&self, digest: &Digest, now_ms: i64) -> Result<Arc<Caller>, Rejection> {
+        let admit = |caller: &Arc<Caller>| caller.admits(digest, now_ms).map(|()| Arc::clone(caller));
+        self.secrets
+            .read(hash_of(digest), |caller| caller.has(digest), admit)
+            .unwrap_or(Err(Rejection::Unknown))
+    }
+
+    pub(super) fn user(&self, id: &str) -> Option<Arc<User>> {
+        self.users.read(self.hasher.hash_one(id), |(_, user)| user.id == id, |(_, user)| Arc::clone(user))
+    }
+
+    pub(super) fn put_user(&self, seq: i64, user: User) {
+        let mut index = self.index.lock();
+        let user = Arc::new(user);
+        let hash = self.hasher.hash_one(user.id.as_str());
+        let is_user = |(_, known): &(i64, Arc<User>)| known.id == user.id;
+        if self.users.read(hash, is_user, |(known, _)| *known >= seq) == Some(true) {
+            return;
+        }
+        self.users.put(hash, is_user, (seq, Arc::clone(&user)));
+
+        let mut next =
+            index.latest_of_user.find(hash, |&at| index.keys[at].caller.user() == user.id).copied();
+        while let Some(at) = next {
+            let listed = &mut index.keys[at];
+            let mut caller = Caller::clone(&listed.caller);
+            caller.settings = Some(Arc::clone(&user));
+            self.replace(listed, caller);
+            next = (listed.previous != at).then_some(listed.previous);
+        }
+    }
+
+    pub(super) fn put_keys(&self, rows: &[KeyRow]) {
+        let mut index = self.index.lock();
+        let Index { keys, by_id, latest_of_user } = &mut *index;
+        let hash = |text: &str| self.hasher.hash_one(text);
+        for row in rows {
+            let (id, user) = (row.key.id.as_str(), row.key.user.as_str());
+            if let Some(&at) = by_id.find(hash(id), |&at| keys[at].caller.key_id() == id) {
+                if keys[at].caller.seq < row.seq {
+                    self.replace(&mut keys[at], Caller::new(row, self.user(user)));
+                }
+                continue;
+            }
+            let caller = Arc::new(Caller::new(row, self.user(user)));
+            self.publish(&caller);
+            let at = keys.len();
+            by_id.insert_unique(hash(id), at, |&at| hash(keys[at].caller.key_id()));
+            let mut latest = latest_of_user
+                .entry(hash(user), |&at| keys[at].caller.user() == user, |&at| hash(keys[at].caller.user()))
+                .or_insert(at);
+            keys.push(Listed { caller, previous: std::mem::replace(latest.get_mut(), at) });
+        }
+    }
+
+    /// Publishes before it withdraws, so that a secret that stays valid is never missing.
+    fn replace(&self, listed: &mut Listed, caller: Caller) {
+        let old = std::mem::replace(&mut listed.caller, Arc::new(caller));
+        self.publish(&listed.caller);
+        for digest in old.digests().filter(|digest| !listed.caller.has(digest)) {
+            self.secrets.remove(hash_of(digest), |known| known.has(digest));
+        }
+    }
+
+    fn publish(&self, caller: &Arc<Caller>) {
+        for digest in caller.digests() {
+            self.secrets.put(hash_of(digest), |known| known.has(digest), Arc::clone(caller));
+        }
+    }
+}
+
+/// Stored digests are of random secrets, so any of their bits will do.
+fn hash_of(digest: &Digest) -> u64 {
+    digest.first_chunk().copied().map_or(0, u64::from_le_bytes)
+}

@@ -1,0 +1,34 @@
+//! Keys' secrets and public ids.
+
+use sha2::{Digest as _, Sha256};
+
+use crate::Result;
+
+/// What every key's secret starts with.
+pub const KEY_PREFIX: &str = "qg_";
+
+pub(super) type Digest = [u8; 32];
+
+/// 192 random bits. That needs no slow hash, and fits one block of SHA-256.
+pub(super) fn generate() -> Result<String> {
+    let mut random = [[0; 8]; 3];
+    getrandom::fill(random.as_flattened_mut())?;
+    let [a, b, c] = random.map(u64::from_le_bytes);
+    Ok(format!("{KEY_PREFIX}{a:016x}{b:016x}{c:016x}"))
+}
+
+pub(super) fn digest(secret: &[u8]) -> Digest {
+    Sha256::digest(secret).into()
+}
+
+pub(super) fn hint(secret: &str) -> String {
+    format!("{KEY_PREFIX}...{}", secret.get(secret.len().saturating_sub(4)..).unwrap_or_default())
+}
+
+/// Random ids in ascending order, in which an index takes them fastest.
+pub(super) fn ids(count: usize) -> Result<impl Iterator<Item = String>> {
+    let mut random = vec![[0; 8]; count];
+    getrandom::fill(random.as_flattened_mut())?;
+    random.sort_unstable();
+    Ok(random.into_iter().map(|bytes| format!("key_{:016x}", u64::from_be_bytes(bytes))))
+}

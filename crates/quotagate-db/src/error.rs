@@ -1,0 +1,120 @@
+//! What can go wrong, sorted by whose fault it is.
+
+use std::path::PathBuf;
+
+/// The result of a database call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. No message holds a password or a key's secret.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The caller's input is not acceptable. Nothing was changed.
+    #[error("`{field}` {problem}")]
+    Invalid {
+        /// The field at fault.
+        field: &'static str,
+        /// What it must be instead.
+        problem: String,
+    },
+    /// No key has the id that was given.
+    #[error("no key has this id")]
+    NoSuchKey,
+    /// The key cannot be changed any more.
+    #[error("the key is revoked or has expired; create a new one")]
+    KeyEnded,
+    /// A cap on live keys would be exceeded. Nothing was created.
+    #[error("one {per} may have at most {max} live keys; revoke one first")]
+    TooManyKeys {
+        /// `item` or `user`.
+        per: &'static str,
+        /// The cap.
+        max: u32,
+    },
+    /// The database is away, frozen, busy or full. A change may or may not have been made.
+    #[error("the database is unavailable: {0}")]
+    Unavailable(String),
+    /// Another process holds the data folder.
+    #[error("another gateway is using the data folder {}; stop it, or give this one its own", .0.display())]
+    FolderInUse(PathBuf),
+    /// The data folder cannot be made or written.
+    #[error("cannot use the data folder {}: {cause}", path.display())]
+    Folder {
+        /// The folder.
+        path: PathBuf,
+        /// What the system said.
+        cause: std::io::Error,
+    },
+    /// A newer release has migrated the database.
+    #[error(
+        "the database is from a newer release of Quotagate (its version is {found}, and this release knows \
+         {known}); upgrade this gateway"
+    )]
+    NewerRelease {
+        /// The database's version.
+        found: i64,
+        /// The latest version that this release knows.
+        known: i64,
+    },
+    /// Any other fault, such as a refused sign-in or damaged data. Trying again is unlikely to help.
+    #[error("the database failed: {0}")]
+    Failed(String),
+}
+
+impl Error {
+    pub(crate) fn invalid(field: &'static str, problem: impl Into<String>) -> Self {
+        Self::Invalid { field, problem: problem.into() }
+    }
+
+    pub(crate) fn timed_out() -> Self {
+        Self::Unavailable("it did not answer in time".into())
+    }
+
+    pub(crate) fn damaged(what: impl std::fmt::Display) -> Self {
+        Self::Failed(format!("{what} is damaged"))
+    }
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        match error {
+            sqlx::Error::PoolTimedOut => Self::timed_out(),
+            sqlx::Error::Database(cause) if cause.code().is_some_and(|code| is_temporary(&code)) => {
+                Self::Unavailable(cause.message().into())
+            }
+            sqlx::Error::Database(cause) => Self::Failed(cause.message().into()),
+            sqlx::Error::Io(_) | sqlx::Error::PoolClosed | sqlx::Error::WorkerCrashed => {
+                Self::Unavailable(error.to_string())
+            }
+            _ => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+/// PostgreSQL's codes have five characters; SQLite's are shorter numbers.
+fn is_temporary(code: &str) -> bool {
+    if code.len() == 5 {
+        // Connection, read-only, rollback, resources, lock, shutdown, system.
+        ["08", "25", "40", "53", "55", "57", "58"].iter().any(|class| code.starts_with(class))
+    } else {
+        // Busy, locked, out of memory, read-only, I/O, full, cannot open.
+        code.parse::<u32>().is_ok_and(|code| matches!(code & 0xff, 5..=8 | 10 | 13 | 14))
+    }
+}
+
+impl From<getrandom::Error> for Error {
+    fn from(error: getrandom::Error) -> Self {
+        Self::Failed(format!("the system gave no random numbers: {error}"))
+    }
+}
+
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Self {
+        Self::Failed(format!("a stored value is damaged: {error}"))
+    }
+}
+
+impl From<jiff::Error> for Error {
+    fn from(_: jiff::Error) -> Self {
+        Self::damaged("a stored time")
+    }
+}

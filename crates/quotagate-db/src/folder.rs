@@ -1,0 +1,81 @@
+//! The data folder: private to its owner, and held by one gateway at a time.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io;
+#[cfg(unix)]
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use crate::{Error, Result};
+
+#[derive(Debug)]
+pub(crate) struct Folder {
+    path: PathBuf,
+    lock: File,
+}
+
+impl Folder {
+    pub(crate) fn claim(path: &Path) -> Result<Self> {
+        let lock = private_folder(path).and_then(|()| private_file(&path.join("lock")));
+        let lock = lock.map_err(|cause| unusable(path, cause))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path: path.into(), lock }),
+            Err(TryLockError::WouldBlock) => Err(Error::FolderInUse(path.into())),
+            Err(TryLockError::Error(cause)) => Err(unusable(path, cause)),
+        }
+    }
+
+    /// Makes SQLite's file, whose permissions SQLite then gives to its journal.
+    pub(crate) fn sqlite_file(&self) -> Result<PathBuf> {
+        let file = self.path.join("quotagate.db");
+        // An absolute name cannot be mistaken for one of SQLite's `file:` URIs.
+        private_file(&file).and_then(|_| file.canonicalize()).map_err(|cause| unusable(&self.path, cause))
+    }
+
+    pub(crate) fn release(&self) {
+        // If this fails, the lock still ends with the process.
+        let _ = self.lock.unlock();
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+fn unusable(path: &Path, cause: io::Error) -> Error {
+    Error::Folder { path: path.into(), cause }
+}
+
+fn private_folder(path: &Path) -> io::Result<()> {
+    let mut builder = DirBuilder::new();
+    #[cfg(unix)]
+    builder.mode(0o700);
+    builder.recursive(true).create(path)?;
+    #[cfg(unix)]
+    {
+        const STICKY: u32 = 0o1000;
+        // A sticky folder is shared on purpose, and a mounted volume may belong to someone else. The files
+        // are private in either case.
+        let mode = fs::metadata(path)?.permissions().mode();
+        if mode & 0o077 != 0
+            && (mode & STICKY != 0 || fs::set_permissions(path, fs::Permissions::from_mode(0o700)).is_err())
+        {
+            tracing::warn!(folder = %path.display(), "other users can list the data folder");
+        }
+    }
+    Ok(())
+}
+
+fn private_file(path: &Path) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    #[cfg(unix)]
+    options.mode(0o600);
+    let file = options.create(true).truncate(false).write(true).open(path)?;
+    #[cfg(unix)]
+    if file.metadata()?.permissions().mode() & 0o007 != 0 {
+        file.set_permissions(fs::Permissions::from_mode(0o600))?;
+    }
+    Ok(file)
+}

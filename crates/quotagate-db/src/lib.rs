@@ -1,0 +1,39 @@
+//! Quotagate's database: keys, users and the audit log, on SQLite or PostgreSQL.
+//!
+//! The request path never waits for a query. It reads a [`Directory`], which is a copy of the keys and
+//! users in memory, and appends to an [`AuditLog`], which writes in the background.
+//!
+//! ```
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let folder = tempfile::tempdir()?;
+//! use quotagate_db::{Database, Directory, KeyCaps, NewKey};
+//!
+//! let now = jiff::Timestamp::now();
+//! let directory = Directory::load(Database::open(folder.path(), None).await?).await?;
+//! let issued = directory.create_key(NewKey::for_user("ada"), KeyCaps::default(), now).await?;
+//! let caller = directory.authenticate(issued.secret.as_bytes(), now.as_millisecond())?;
+//! assert_eq!(caller.user(), "ada");
+//! # Ok(()) }
+//! ```
+
+mod audit;
+mod counter;
+mod database;
+mod directory;
+mod error;
+mod folder;
+mod migrate;
+mod page;
+mod session;
+
+pub use audit::{
+    AuditFilter, AuditLog, AuditSettings, Entry, Event, Follower, Format, Kind, Record, RecordWriter,
+};
+pub use database::Database;
+pub use directory::{
+    Caller, Directory, IssuedKey, KEY_PREFIX, Key, KeyCaps, KeyFilter, KeyUpdate, NewKey, Rejection, Reset,
+    User, UserUpdate,
+};
+pub use error::{Error, Result};
+pub use page::{Page, Paging};

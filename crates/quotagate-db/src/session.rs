@@ -1,0 +1,215 @@
+//! One connection to either database: the same statements, each under a deadline.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+use std::time::Duration;
+
+use sqlx::pool::PoolConnection;
+use sqlx::postgres::PgRow;
+use sqlx::sqlite::SqliteRow;
+use sqlx::{AssertSqlSafe, FromRow, Postgres, Sqlite};
+
+use crate::{Error, Result};
+
+/// The longest wait for a connection, and for PostgreSQL's answer to a statement.
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(3);
+/// SQLite cannot go away, but a commit may have to wait for a slow disk.
+const SQLITE_TIMEOUT: Duration = Duration::from_secs(30);
+const ROWS_PER_INSERT: usize = 256;
+
+pub(crate) enum Connection {
+    Sqlite(PoolConnection<Sqlite>),
+    Postgres(PoolConnection<Postgres>),
+}
+
+/// A statement's parameter. Text from outside reaches the database only this way.
+pub(crate) enum Value<'a> {
+    Int(Option<i64>),
+    Text(Option<Cow<'a, str>>),
+    Bytes(Option<Cow<'a, [u8]>>),
+}
+
+macro_rules! value_from {
+    ($($type:ty => $variant:ident),*) => {$(
+        impl<'a> From<$type> for Value<'a> {
+            fn from(value: $type) -> Self {
+                Some(value).into()
+            }
+        }
+
+        impl<'a> From<Option<$type>> for Value<'a> {
+            fn from(value: Option<$type>) -> Self {
+                Self::$variant(value.map(Into::into))
+            }
+        }
+    )*};
+}
+value_from!(i64 => Int, &'a str => Text, String => Text, &'a [u8] => Bytes, Vec<u8> => Bytes);
+
+/// The parameters `$1`, `$2` and so on.
+macro_rules! values {
+    ($($value:expr),* $(,)?) => { [$($crate::session::Value::from($value)),*] };
+}
+pub(crate) use values;
+
+/// A tuple that can be read from either database.
+pub(crate) trait Row:
+    for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Send + Unpin
+{
+}
+impl<T: for<'r> FromRow<'r, SqliteRow> + for<'r> FromRow<'r, PgRow> + Send + Unpin> Row for T {}
+
+pub(crate) struct Session {
+    /// Empty only while it is dropped.
+    connection: Option<Connection>,
+    timeout: Duration,
+    in_transaction: bool,
+    /// A statement failed or was abandoned, so the connection's state is unknown.
+    in_doubt: bool,
+}
+
+/// Compiles `$call` once for each driver, and runs it under the session's deadline.
+macro_rules! on_either {
+    ($session:ident, $connection:ident => $call:expr) => {{
+        $session.in_doubt = true;
+        let answer = match &mut $session.connection {
+            Some(Connection::Sqlite($connection)) => within($session.timeout, Box::pin($call)).await?,
+            Some(Connection::Postgres($connection)) => within($session.timeout, Box::pin($call)).await?,
+            None => return Err(sqlx::Error::PoolClosed.into()),
+        };
+        $session.in_doubt = false;
+        Ok(answer)
+    }};
+}
+
+macro_rules! bound {
+    ($query:expr, $values:expr) => {{
+        let mut query = $query;
+        for value in $values {
+            query = match value {
+                Value::Int(value) => query.bind(*value),
+                Value::Text(value) => query.bind(value.as_deref()),
+                Value::Bytes(value) => query.bind(value.as_deref()),
+            };
+        }
+        query
+    }};
+}
+
+impl Session {
+    pub(crate) fn new(connection: Connection) -> Self {
+        let timeout = if matches!(connection, Connection::Sqlite(_)) { SQLITE_TIMEOUT } else { TIMEOUT };
+        Self { connection: Some(connection), timeout, in_transaction: false, in_doubt: false }
+    }
+
+    pub(crate) fn is_postgres(&self) -> bool {
+        matches!(self.connection, Some(Connection::Postgres(_)))
+    }
+
+    /// Lifts the deadline for work that grows with the data.
+    pub(crate) fn be_patient(&mut self) {
+        self.timeout = Duration::from_secs(600);
+    }
+
+    pub(crate) async fn begin_snapshot(self) -> Result<Self> {
+        self.begin("BEGIN", "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await
+    }
+
+    pub(crate) async fn begin_write(self) -> Result<Self> {
+        // A node that freezes in a transaction must not keep its locks from the others.
+        let postgres =
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '5s'";
+        self.begin("BEGIN IMMEDIATE", postgres).await
+    }
+
+    async fn begin(mut self, sqlite: &str, postgres: &str) -> Result<Self> {
+        self.in_transaction = true;
+        self.run(if self.is_postgres() { postgres } else { sqlite }).await?;
+        Ok(self)
+    }
+
+    pub(crate) async fn commit(mut self) -> Result<()> {
+        self.run("COMMIT").await?;
+        self.in_transaction = false;
+        Ok(())
+    }
+
+    /// Runs statements that have no parameters.
+    pub(crate) async fn run(&mut self, sql: &str) -> Result<()> {
+        on_either!(self, connection => async {
+            sqlx::Executor::execute(&mut **connection, AssertSqlSafe(sql)).await.map(drop)
+        })
+    }
+
+    /// Returns the number of rows changed.
+    pub(crate) async fn execute(&mut self, sql: &str, values: &[Value<'_>]) -> Result<u64> {
+        on_either!(self, connection => async {
+            let done = bound!(sqlx::query(AssertSqlSafe(sql)), values).execute(&mut **connection).await?;
+            Ok(done.rows_affected())
+        })
+    }
+
+    pub(crate) async fn rows<T: Row>(&mut self, sql: &str, values: &[Value<'_>]) -> Result<Vec<T>> {
+        on_either!(self, connection => {
+            bound!(sqlx::query_as::<_, T>(AssertSqlSafe(sql)), values).fetch_all(&mut **connection)
+        })
+    }
+
+    pub(crate) async fn row<T: Row>(&mut self, sql: &str, values: &[Value<'_>]) -> Result<Option<T>> {
+        Ok(self.rows(sql, values).await?.pop())
+    }
+
+    /// Runs a query that always gives one number.
+    pub(crate) async fn number(&mut self, sql: &str, values: &[Value<'_>]) -> Result<i64> {
+        let (number,) = self.row(sql, values).await?.ok_or(sqlx::Error::RowNotFound)?;
+        Ok(number)
+    }
+
+    /// Runs `INSERT INTO {into} VALUES .. {suffix}` with many rows a statement.
+    pub(crate) async fn insert<'a, T: Sync, const N: usize>(
+        &mut self,
+        into: &str,
+        suffix: &str,
+        items: &'a [T],
+        row: impl Fn(&'a T) -> [Value<'a>; N] + Send + Sync,
+    ) -> Result<()> {
+        for chunk in items.chunks(ROWS_PER_INSERT) {
+            let mut sql = format!("INSERT INTO {into} VALUES (");
+            for index in 0..chunk.len() * N {
+                sql.push_str(match index {
+                    0 => "",
+                    _ if index % N == 0 => "),(",
+                    _ => ",",
+                });
+                // SQLite finds a numbered parameter by a linear search.
+                let _ = if self.is_postgres() { write!(sql, "${}", index + 1) } else { sql.write_char('?') };
+            }
+            let values: Vec<_> = chunk.iter().flat_map(&row).collect();
+            self.execute(&format!("{sql}) {suffix}"), &values).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let Some(connection) = self.connection.take() else { return };
+        if self.in_doubt {
+            // Hanging up rolls back, and waits for no answer from a server that may be frozen.
+            match connection {
+                Connection::Sqlite(connection) => drop(connection.detach()),
+                Connection::Postgres(connection) => drop(connection.detach()),
+            }
+        } else if self.in_transaction {
+            let mut session = Self::new(connection);
+            session.in_doubt = true;
+            if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+                runtime.spawn(async move { session.run("ROLLBACK").await });
+            }
+        }
+    }
+}
+
+pub(crate) async fn within<T>(limit: Duration, call: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
+    Ok(tokio::time::timeout(limit, call).await.map_err(|_| Error::timed_out())??)
+}

@@ -1,0 +1,180 @@
+//! PostgreSQL from Debian's packages.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, geteuid, kill_process};
+use tempfile::TempDir;
+
+const INSTALLED: &str = "/usr/lib/postgresql";
+/// The user and group `nobody`, because PostgreSQL refuses to run as root.
+const NOBODY: u32 = 65534;
+const USER: &str = "quotagate";
+
+/// A running PostgreSQL server that never waits for the disk.
+#[derive(Debug)]
+pub struct Postgres {
+    programs: PathBuf,
+    folder: TempDir,
+    port: u16,
+    server: Option<Child>,
+    databases: AtomicU32,
+}
+
+impl Postgres {
+    /// The password in every URL, which the server checks.
+    pub const PASSWORD: &str = "scratch-password";
+
+    /// Makes a new server and waits until it answers.
+    pub fn start() -> io::Result<Self> {
+        let folder = tempfile::Builder::new().prefix("quotagate-postgres-").tempdir()?;
+        let password = folder.path().join("password");
+        fs::write(&password, Self::PASSWORD)?;
+        if geteuid().is_root() {
+            for path in [folder.path(), &password] {
+                std::os::unix::fs::chown(path, Some(NOBODY), Some(NOBODY))?;
+            }
+        }
+        let mut this = Self { programs: programs()?, folder, port: 0, server: None, databases: 0.into() };
+        let options = ["--pgdata=data", "--pwfile=password", "--auth=scram-sha-256", "--encoding=UTF8"];
+        output(this.command("initdb").args(options).args(["--no-locale", "--no-sync", "--username", USER]))?;
+
+        // Another process may take the port before the server does.
+        let mut attempts = 3;
+        loop {
+            this.port = crate::free_port()?;
+            attempts -= 1;
+            match this.start_again() {
+                Err(_) if attempts > 0 => {}
+                outcome => return outcome.map(|()| this),
+            }
+        }
+    }
+
+    /// Makes an empty database and returns its URL.
+    pub fn fresh_database(&self) -> io::Result<String> {
+        let name = format!("test_{}", self.databases.fetch_add(1, Ordering::Relaxed));
+        self.query(&self.url("postgres"), &format!("CREATE DATABASE {name}"))?;
+        Ok(self.url(&name))
+    }
+
+    /// Runs SQL in the database at `url`, and returns the rows as lines.
+    pub fn query(&self, url: &str, sql: &str) -> io::Result<String> {
+        output(self.command("psql").args([
+            "--no-psqlrc",
+            "--tuples-only",
+            "--no-align",
+            "--command",
+            sql,
+            url,
+        ]))
+    }
+
+    /// Stops the server as a crash would. Its data stays.
+    pub fn stop(&mut self) -> io::Result<()> {
+        self.thaw()?;
+        if let Some(mut server) = self.server.take() {
+            kill_process(Pid::from_child(&server), Signal::QUIT)?;
+            server.wait()?;
+        }
+        Ok(())
+    }
+
+    /// Starts the server on the same port and data, and waits until it answers.
+    pub fn start_again(&mut self) -> io::Result<()> {
+        self.stop()?;
+        let log = self.folder.path().join("log");
+        let mut command = self.command("postgres");
+        command.args(["-D", "data", "-h", "127.0.0.1", "-k", "", "-p", &self.port.to_string()]);
+        command.args(["--fsync=off", "--full_page_writes=off", "--dynamic_shared_memory_type=mmap"]);
+        let server = self.server.insert(command.stdout(Stdio::null()).stderr(File::create(&log)?).spawn()?);
+
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while Instant::now() < deadline {
+            if server.try_wait()?.is_some() {
+                self.server = None;
+                break;
+            }
+            // The file's first line is the server's process id, and its last is the server's state.
+            let state =
+                fs::read_to_string(self.folder.path().join("data/postmaster.pid")).unwrap_or_default();
+            if state.starts_with(&format!("{}\n", server.id())) && state.trim_end().ends_with("ready") {
+                return Ok(());
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        Err(io::Error::other(format!("PostgreSQL did not start: {}", fs::read_to_string(log)?)))
+    }
+
+    /// Suspends the server: connections stay open, and nothing answers.
+    pub fn freeze(&self) -> io::Result<()> {
+        self.signal_all(Signal::STOP)
+    }
+
+    /// Lets a frozen server go on.
+    pub fn thaw(&self) -> io::Result<()> {
+        self.signal_all(Signal::CONT)
+    }
+
+    /// Each of the server's children leads its own process group, so they are signalled one by one.
+    fn signal_all(&self, signal: Signal) -> io::Result<()> {
+        let Some(server) = &self.server else { return Ok(()) };
+        kill_process(Pid::from_child(server), signal)?;
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", server.id()))?;
+        for child in children.split_whitespace().filter_map(|id| Pid::from_raw(id.parse().ok()?)) {
+            // It may have ended since it was listed.
+            let _ = kill_process(child, signal);
+        }
+        Ok(())
+    }
+
+    fn url(&self, database: &str) -> String {
+        format!("postgres://{USER}:{}@127.0.0.1:{}/{database}", Self::PASSWORD, self.port)
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(self.programs.join(program));
+        command.current_dir(self.folder.path()).env_clear().stdin(Stdio::null());
+        if geteuid().is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        if let Err(error) = self.stop() {
+            eprintln!("cannot stop PostgreSQL: {error}");
+        }
+    }
+}
+
+/// The folder of the newest installed server's programs.
+fn programs() -> io::Result<PathBuf> {
+    let versions = fs::read_dir(INSTALLED).into_iter().flatten().flatten();
+    let folder = |version: u32| Path::new(INSTALLED).join(format!("{version}/bin"));
+    versions
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter(|&version| folder(version).join("postgres").exists())
+        .max()
+        .map(folder)
+        .ok_or_else(|| io::Error::other(format!("no server in {INSTALLED}; install the package postgresql")))
+}
+
+fn output(command: &mut Command) -> io::Result<String> {
+    let output = command.output()?;
+    if !output.status.success() {
+        let program = command.get_program().display();
+        return Err(io::Error::other(format!(
+            "{program} failed: {}",
+            String::from_utf8_lossy(&output.stderr)
+        )));
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
