@@ -74,7 +74,7 @@ fn private_file(path: &Path) -> io::Result<File> {
     options.mode(0o600);
     let file = options.create(true).truncate(false).write(true).open(path)?;
     #[cfg(unix)]
-    if file.metadata()?.permissions().mode() & 0o007 != 0 {
+    if file.metadata()?.permissions().mode() & 0o077 != 0 {
         file.set_permissions(fs::Permissions::from_mode(0o600))?;
     }
     Ok(file)

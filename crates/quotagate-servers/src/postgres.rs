@@ -75,6 +75,17 @@ impl Postgres {
         ]))
     }
 
+    /// Restarts the server with TLS, and returns the file of its self-signed certificate.
+    pub fn enable_tls(&mut self) -> io::Result<PathBuf> {
+        let arguments = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=scratch \
+                         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE \
+                         -keyout data/server.key -out data/server.crt";
+        output(self.command("/usr/bin/openssl").args(arguments.split(' ')))?;
+        self.query(&self.url("postgres"), "ALTER SYSTEM SET ssl = on")?;
+        self.start_again()?;
+        Ok(self.folder.path().join("data/server.crt"))
+    }
+
     /// Stops the server as a crash would. Its data stays.
     pub fn stop(&mut self) -> io::Result<()> {
         self.thaw()?;

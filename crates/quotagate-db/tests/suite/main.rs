@@ -1,0 +1,45 @@
+//! One suite, run on SQLite and on PostgreSQL.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a test's helpers fail by panicking")]
+
+/// Makes two tests of each `async fn(Site)`.
+macro_rules! on_both {
+    ($($test:ident),* $(,)?) => {
+        mod sqlite {$(
+            #[tokio::test]
+            async fn $test() {
+                super::$test(crate::site::Site::sqlite()).await;
+            }
+        )*}
+
+        mod postgres {$(
+            #[tokio::test]
+            #[ignore = "needs PostgreSQL"]
+            async fn $test() {
+                super::$test(crate::site::Site::postgres()).await;
+            }
+        )*}
+    };
+}
+
+mod audit;
+mod audit_upkeep;
+mod keys;
+mod opening;
+mod outages;
+mod site;
+mod users;
+
+/// Compiles only if the calls can be made from a multi-threaded server's handlers.
+fn _calls_are_send(directory: quotagate_db::Directory, log: quotagate_db::AuditLog) -> impl Send {
+    async move {
+        let (now, paging, filter) = (site::at(0), Default::default(), Default::default());
+        let _ = quotagate_db::Database::open("".as_ref(), None).await;
+        let _ = directory.refresh().await;
+        let _ = directory.list_keys(&Default::default(), &paging).await;
+        let _ = directory.rotate_key("", Default::default(), now).await;
+        let _ = directory.update_key("", Default::default(), now).await;
+        let _ = directory.set_user("", Default::default(), now).await;
+        let _ = log.search(&filter, &paging).await;
+        let _ = log.follow(&filter, None).await.unwrap().poll().await;
+    }
+}
