@@ -12,6 +12,8 @@ use crate::{Error, Page, Paging, Result};
 
 const MAX_FIGURES: usize = 1000;
 
+type Columns = (Option<i64>, String, String, Option<String>, String);
+
 /// Someone who was set or has a key.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
 pub struct User {
@@ -109,7 +111,7 @@ pub(super) async fn select(
     values: &[Value<'_>],
 ) -> Result<Vec<(i64, User)>> {
     let sql = format!("SELECT seq, id, roles, org, limits FROM users {clauses}");
-    let rows: Vec<(Option<i64>, String, String, Option<String>, String)> = session.rows(&sql, values).await?;
+    let rows: Vec<Columns> = session.rows(&sql, values).await?;
     rows.into_iter()
         .map(|(seq, id, roles, org, limits)| {
             let user = User { id, roles: fields::split(&roles), org, limits: serde_json::from_str(&limits)? };

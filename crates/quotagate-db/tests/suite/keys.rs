@@ -90,8 +90,8 @@ async fn caps_are_exact_across_nodes(site: Site) {
     let nodes = [site.directory().await, site.directory().await];
     let tied = NewKey { item: Some("7".into()), expires_at: Some(at(T0 + 10)), ..NewKey::for_user("ada") };
     let mut tasks = tokio::task::JoinSet::new();
-    for node in nodes.iter().cycle().take(50).cloned() {
-        let tied = tied.clone();
+    for node in nodes.iter().cycle().take(50) {
+        let (node, tied) = (node.clone(), tied.clone());
         tasks.spawn(async move { create(&node, tied).await });
     }
     let (made, refused): (Vec<_>, Vec<_>) = tasks.join_all().await.into_iter().partition(Result::is_ok);
