@@ -1,0 +1,62 @@
+//! Exact counters in memory.
+
+mod calendar;
+mod counter;
+mod shard;
+mod store;
+
+pub use calendar::Calendar;
+pub use store::{Counters, CountersUsage};
+
+use crate::time::{Micros, Now};
+
+/// When a budget gives spent units back.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Algorithm {
+    /// One window after each was spent.
+    Rolling,
+    /// All at once, one window after the first was spent.
+    Fixed,
+    /// All at once, at the end of the calendar period.
+    Calendar(Calendar),
+    /// Evenly, `limit` in a window.
+    Bucket {
+        /// How many can be spent at once; by default, the limit.
+        burst: Option<u64>,
+    },
+    /// When the request ends.
+    Concurrent,
+}
+
+impl Algorithm {
+    /// The stamp of a slot that this process holds: it outlives any window, and is given back by hand.
+    const HELD: Micros = Micros::MAX / 4;
+
+    /// The name in a policy file.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Rolling => "rolling",
+            Self::Fixed => "fixed",
+            Self::Calendar(_) => "calendar",
+            Self::Bucket { .. } => "bucket",
+            Self::Concurrent => "concurrent",
+        }
+    }
+
+    /// The most that can be spent at once under a limit.
+    pub fn capacity(&self, limit: u64) -> u64 {
+        match self {
+            Self::Bucket { burst: Some(burst) } => *burst,
+            _ => limit,
+        }
+    }
+
+    /// The time that a charge made now carries. It expires one window after that time.
+    fn stamp(&self, window: Micros, now: Now) -> Micros {
+        match self {
+            Self::Calendar(calendar) => now.steady + calendar.time_left(window, now.wall) - window,
+            Self::Concurrent => Self::HELD,
+            _ => now.steady,
+        }
+    }
+}

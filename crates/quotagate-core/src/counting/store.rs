@@ -1,0 +1,274 @@
+//! All counters of a process, and the one atomic operation on them.
+
+use std::hash::RandomState;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use foldhash::HashMap;
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use smallvec::SmallVec;
+
+use super::Algorithm;
+use super::counter::{Charge, Counter, Terms};
+use super::shard::{Row, Shard, hash};
+use crate::plan::{Claim, Plan};
+use crate::policy::{Budget, Policy};
+use crate::subject::Subject;
+use crate::time::{Micros, Now};
+
+const SHARDS: usize = 256;
+/// Sweeping a smaller shard would cost more than it frees.
+const SMALLEST_SWEEP: usize = 1024;
+
+/// Exact counters under a memory cap, safe to share between threads.
+pub struct Counters {
+    keys: RandomState,
+    shards: Box<[Mutex<Shard>]>,
+    shard_cap: usize,
+    budgets: RwLock<Known>,
+    next_shard: AtomicUsize,
+    evicted: AtomicU64,
+}
+
+/// How full the counters are.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CountersUsage {
+    /// Callers, items and other subjects that have a counter.
+    pub subjects: usize,
+    /// The memory that counts towards the cap.
+    pub bytes: usize,
+    /// Live counters dropped at the cap so far.
+    pub evicted: u64,
+}
+
+/// The budgets in force, by id. Ids are even; the odd one after each marks its logged refusals.
+#[derive(Default)]
+struct Known {
+    by_id: HashMap<u32, Budget>,
+    next_id: u32,
+}
+
+impl Known {
+    fn terms(&self, id: u32, now: Micros) -> Option<Terms<'_>> {
+        let budget = self.by_id.get(&(id & !1))?;
+        Some(if id & 1 == 1 { marker_terms(budget, now) } else { terms(budget, budget.lowest_limit(), now) })
+    }
+}
+
+fn terms(budget: &Budget, limit: u64, now: Micros) -> Terms<'_> {
+    Terms { algorithm: &budget.algorithm, window: budget.window, limit, now }
+}
+
+fn marker_terms(budget: &Budget, now: Micros) -> Terms<'static> {
+    Terms { algorithm: &Algorithm::Fixed, window: budget.window, limit: 1, now }
+}
+
+impl Counters {
+    /// Empty counters that take about `memory_cap` bytes at most.
+    pub fn new(memory_cap: usize) -> Self {
+        let keys = RandomState::new();
+        Self {
+            shards: (0..SHARDS).map(|_| Mutex::new(Shard::new(keys.clone()))).collect(),
+            keys,
+            shard_cap: (memory_cap / SHARDS).clamp(SMALLEST_SWEEP, 1 << 30),
+            budgets: RwLock::default(),
+            next_shard: AtomicUsize::new(0),
+            evicted: AtomicU64::new(0),
+        }
+    }
+
+    /// Puts a policy in force, and returns the names of the budgets that start afresh. A budget keeps
+    /// its counts if its name, `per` and algorithm are those of one in the previous policy.
+    pub fn adopt(&self, policy: &mut Policy) -> Vec<String> {
+        let mut known = self.budgets.write();
+        let previous: HashMap<String, Budget> =
+            known.by_id.drain().map(|(_, budget)| (budget.identity(), budget)).collect();
+        let mut afresh = Vec::new();
+        for budget in &mut policy.budgets {
+            if let Some(previous) = previous.get(&budget.identity()) {
+                budget.succeed(previous);
+            } else {
+                budget.id = known.next_id;
+                known.next_id = known.next_id.wrapping_add(2);
+                afresh.push(budget.name.clone());
+            }
+            known.by_id.insert(budget.id, budget.clone());
+        }
+        afresh
+    }
+
+    /// Checks every claim of a plan and charges them together, in one step that no other thread can
+    /// see half of. The results are left in the claims.
+    pub fn charge(&self, policy: &Policy, plan: &mut Plan, now: Now) {
+        self.with_rows(plan, now, |claims, rows| {
+            for claim in &mut *claims {
+                let budget = policy.budget_of(claim);
+                let terms = terms(budget, claim.limit, now.steady);
+                claim.capacity = terms.capacity();
+                claim.used = rows.update(claim.subject, budget.id, |counter| counter.used(&terms));
+            }
+            let admitted = !claims.iter().any(Claim::blocks);
+            for claim in claims {
+                let budget = policy.budget_of(claim);
+                let terms = terms(budget, claim.limit, now.steady);
+                claim.granted = claim.grant(admitted);
+                claim.fits = claim.has_room();
+                rows.update(claim.subject, budget.id, |counter| {
+                    if claim.granted > 0 {
+                        let stamp = budget.algorithm.stamp(budget.window, now);
+                        claim.stamp = counter.add(claim.granted, stamp, &terms);
+                        claim.used = claim.used.saturating_add(claim.granted);
+                    }
+                    claim.reset = counter.time_until(claim.reset_target(admitted), &terms);
+                });
+            }
+        });
+    }
+
+    /// Gives back what the chosen claims of a charged plan were granted.
+    pub fn refund(&self, policy: &Policy, plan: &mut Plan, now: Now, chosen: impl Fn(&Claim) -> bool) {
+        self.with_rows(plan, now, |claims, rows| {
+            for claim in claims.iter_mut().filter(|claim| claim.granted > 0 && chosen(claim)) {
+                let budget = policy.budget_of(claim);
+                let charge = Charge { stamp: claim.stamp, amount: std::mem::take(&mut claim.granted) };
+                let terms = terms(budget, claim.limit, now.steady);
+                rows.update(claim.subject, budget.id, |counter| counter.refund(charge, &terms));
+            }
+        });
+    }
+
+    /// Whether this is the first time in a window that someone asks about this claim's counter.
+    pub fn first_refusal(&self, policy: &Policy, plan: &Plan, claim: &Claim, now: Now) -> bool {
+        let (budget, Subject(subject)) = (policy.budget_of(claim), plan.subject(claim));
+        let terms = marker_terms(budget, now.steady);
+        let hash = hash(&self.keys, subject);
+        let mut shard = self.shards[shard_of(hash)].lock();
+        let mut row = Row { subject, hash, offset: shard.find(hash, subject) };
+        let first = shard.update(&mut row, budget.id | 1, |marker| {
+            let first = marker.used(&terms) == 0;
+            if first {
+                marker.add(1, now.steady, &terms);
+            }
+            first
+        });
+        self.sweep_if_due(&mut shard, now);
+        first
+    }
+
+    /// Frees the expired counters in the next 1/32 of the table. A table that grows sweeps itself;
+    /// calling this every second also shrinks one that has gone quiet.
+    pub fn sweep_some(&self, now: Now) {
+        for _ in 0..SHARDS / 32 {
+            self.sweep(&mut self.shards[self.next_shard.fetch_add(1, Relaxed) % SHARDS].lock(), now);
+        }
+    }
+
+    /// Clears the counters of every subject that `chosen` accepts, but for slots of requests in flight.
+    pub fn clear(&self, chosen: impl Fn(Subject) -> bool) {
+        for shard in &self.shards {
+            let mut shard = shard.lock();
+            let offsets = shard.offsets();
+            if offsets.iter().any(|&offset| chosen(Subject(shard.subject(offset)))) {
+                shard.rebuild(&offsets, |subject, _, counter| {
+                    let held = counter.charges().iter().any(|charge| charge.stamp == Algorithm::HELD);
+                    held || !chosen(Subject(subject))
+                });
+            }
+        }
+    }
+
+    /// How full the table is.
+    pub fn usage(&self) -> CountersUsage {
+        let mut usage = CountersUsage { evicted: self.evicted.load(Relaxed), ..CountersUsage::default() };
+        for shard in self.shards.iter().map(Mutex::lock) {
+            usage.subjects += shard.subjects();
+            usage.bytes += shard.bytes();
+        }
+        usage
+    }
+
+    /// Runs `work` with the rows of all of a plan's subjects locked.
+    #[inline]
+    fn with_rows(&self, plan: &mut Plan, now: Now, work: impl FnOnce(&mut [Claim], &mut Locked)) {
+        let (claims, subjects) = plan.split();
+        let mut locked = Locked { rows: SmallVec::new(), shards: SmallVec::new() };
+        for subject in subjects {
+            locked.rows.push((Row { subject, hash: hash(&self.keys, subject), offset: None }, 0));
+        }
+        // Locks are taken in ascending order, so that two plans cannot deadlock.
+        let mut lowest = 0;
+        while let Some(next) =
+            locked.rows.iter().map(|(row, _)| shard_of(row.hash)).filter(|&shard| shard >= lowest).min()
+        {
+            let shard = self.shards[next].lock();
+            for (row, guard) in locked.rows.iter_mut().filter(|(row, _)| shard_of(row.hash) == next) {
+                row.offset = shard.find(row.hash, row.subject);
+                *guard = locked.shards.len();
+            }
+            locked.shards.push(shard);
+            lowest = next + 1;
+        }
+        work(claims, &mut locked);
+        for shard in &mut locked.shards {
+            self.sweep_if_due(shard, now);
+        }
+    }
+
+    #[inline]
+    fn sweep_if_due(&self, shard: &mut Shard, now: Now) {
+        if shard.bytes() > shard.sweep_at {
+            self.sweep(shard, now);
+        }
+    }
+
+    #[cold]
+    fn sweep(&self, shard: &mut Shard, now: Now) {
+        let known = self.budgets.read();
+        let used = |id, counter: &mut Counter| match known.terms(id, now.steady) {
+            Some(terms) => counter.used(&terms) as f32 / terms.capacity() as f32,
+            None => 0.0,
+        };
+        shard.rebuild(&shard.offsets(), |_, id, counter| used(id, counter) > 0.0);
+
+        // Freeing a quarter at a time keeps the cost of each new subject constant.
+        let mut excess = shard.bytes().saturating_sub(self.shard_cap / 4 * 3);
+        if excess > 0 {
+            let mut offsets = shard.offsets();
+            offsets.sort_by_cached_key(|&offset| {
+                let shares = shard.counters(offset).map(|(id, mut counter)| used(id, &mut counter));
+                let share = shares.fold(0.0, f32::max);
+                (share >= 1.0, !Subject(shard.subject(offset)).is_anonymous(), share.to_bits())
+            });
+            offsets.retain(|&offset| {
+                let keep = excess == 0;
+                if !keep {
+                    excess = excess.saturating_sub(shard.row_bytes(offset));
+                    let counters = shard.counters(offset).filter(|(id, _)| id & 1 == 0).count();
+                    self.evicted.fetch_add(counters as u64, Relaxed);
+                }
+                keep
+            });
+            offsets.sort_unstable();
+            shard.rebuild(&offsets, |_, _, _| true);
+        }
+        shard.sweep_at = (shard.bytes() * 3 / 2).clamp(SMALLEST_SWEEP, self.shard_cap);
+    }
+}
+
+/// Uses bits that the shard's own index does not.
+fn shard_of(hash: u64) -> usize {
+    (hash >> 40) as usize % SHARDS
+}
+
+/// A plan's rows, each with the position of its shard's guard.
+struct Locked<'a> {
+    rows: SmallVec<[(Row<'a>, usize); 4]>,
+    shards: SmallVec<[MutexGuard<'a, Shard>; 4]>,
+}
+
+impl Locked<'_> {
+    #[inline]
+    fn update<R>(&mut self, subject: u32, id: u32, change: impl FnOnce(&mut Counter) -> R) -> R {
+        let (row, guard) = &mut self.rows[subject as usize];
+        self.shards[*guard].update(row, id, change)
+    }
+}

@@ -1,0 +1,205 @@
+//! A `[budget.NAME]`.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use http::HeaderName;
+
+use crate::answer::BudgetHeaders;
+use crate::counting::Algorithm;
+use crate::matching::Scope;
+use crate::plan::Caller;
+use crate::time::Micros;
+
+/// What a budget has one counter for. The empty set is `global`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Per(u8);
+
+impl Per {
+    pub(crate) const GLOBAL: Self = Self(0);
+    pub(crate) const USER: Self = Self(1);
+    pub(crate) const KEY: Self = Self(2);
+    pub(crate) const ORG: Self = Self(4);
+    pub(crate) const ADDRESS: Self = Self(8);
+    /// One counter for each `{item}`.
+    pub const ITEM: Self = Self(16);
+    pub(crate) const ENDPOINT: Self = Self(32);
+    pub(crate) const CALLER: Self = Self::USER.with(Self::KEY).with(Self::ORG);
+    pub(crate) const NAMES: [(&str, Self); 7] = [
+        ("user", Self::USER),
+        ("key", Self::KEY),
+        ("org", Self::ORG),
+        ("address", Self::ADDRESS),
+        ("item", Self::ITEM),
+        ("endpoint", Self::ENDPOINT),
+        ("global", Self::GLOBAL),
+    ];
+
+    pub(crate) const fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    /// Whether the two have a part in common.
+    pub const fn intersects(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    /// The names of the parts, as in a policy file.
+    pub fn names(self) -> impl Iterator<Item = &'static str> {
+        let own = Self::NAMES.into_iter().filter(move |&(_, part)| self == part || self.intersects(part));
+        own.map(|(name, _)| name)
+    }
+
+    /// Lacking a key or an organisation counts by the user, and lacking a user by the address.
+    #[inline]
+    pub(crate) fn for_caller(self, caller: Option<&dyn Caller>) -> Self {
+        let swap = |per: Self, lacking: Self, stand_in: Self| {
+            if per.intersects(lacking) { Self(per.0 & !lacking.0 | stand_in.0) } else { per }
+        };
+        match caller {
+            None => swap(self, Self::CALLER, Self::ADDRESS),
+            Some(caller) if self.intersects(Self::ORG) && caller.org().is_none() => swap(self, Self::ORG, Self::USER),
+            Some(_) => self,
+        }
+    }
+}
+
+/// The callers that a budget is narrowed to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Who {
+    /// Those who have not signed in.
+    Anonymous,
+    /// Those who have.
+    SignedIn,
+}
+
+/// Which requests a budget counts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Count {
+    /// Those that pass.
+    Admitted,
+    /// Also those that another budget refuses.
+    Attempts,
+    /// Those that pass, unless their answer has one of these statuses.
+    Failures(Vec<RangeInclusive<u16>>),
+}
+
+/// What a request costs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Cost {
+    /// Always this much.
+    Units(u64),
+    /// 1 at first, and in the end the number in this field of the answer.
+    ResponseHeader(HeaderName),
+}
+
+/// What a spent budget does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WhenSpent {
+    /// Answers 429.
+    Refuse,
+    /// Only records that it would have.
+    Shadow,
+}
+
+/// A limit on the requests that match it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Budget {
+    /// Letters, digits, `-`, `_` and `.` only, so it needs no escaping anywhere.
+    pub name: String,
+    /// The figure, unless a caller has one of their own.
+    pub limit: u64,
+    /// A whole number of seconds. For months, the longest that they can last.
+    pub window: Micros,
+    /// When units come back.
+    pub algorithm: Algorithm,
+    /// What it has one counter for.
+    pub per: Per,
+    /// The callers that it is narrowed to.
+    pub who: Option<Who>,
+    /// Figures that replace the limit, by role.
+    pub roles: Vec<(String, u64)>,
+    /// The figure of a key that has none of its own, if keys may have one.
+    pub key_default: Option<u64>,
+    /// Which requests it counts.
+    pub count: Count,
+    /// What a request costs.
+    pub cost: Cost,
+    /// What happens when it is spent.
+    pub when_spent: WhenSpent,
+    pub(crate) scope: Scope,
+    pub(crate) header_suffix: Option<String>,
+    pub(crate) headers: BudgetHeaders,
+    /// Names its counters in memory, across reloads.
+    pub(crate) id: u32,
+    /// The lowest figure that any caller has had, and so the slowest that a bucket refills.
+    lowest_figure: Arc<AtomicU64>,
+}
+
+impl Budget {
+    pub(crate) fn new(name: &str, limit: u64, window: Micros) -> Self {
+        Self {
+            name: name.to_owned(),
+            limit,
+            window,
+            algorithm: Algorithm::Rolling,
+            per: Per::USER,
+            who: None,
+            roles: Vec::new(),
+            key_default: None,
+            count: Count::Admitted,
+            cost: Cost::Units(1),
+            when_spent: WhenSpent::Refuse,
+            scope: Scope::default(),
+            header_suffix: None,
+            headers: BudgetHeaders::default(),
+            id: 0,
+            lowest_figure: Arc::new(AtomicU64::new(u64::MAX)),
+        }
+    }
+
+    /// What must stay the same for stored counts to stay this budget's: name, `per` and algorithm.
+    pub fn identity(&self) -> String {
+        format!("{}/{}/{}", self.name, self.per.names().collect::<Vec<_>>().join("+"), self.algorithm.name())
+    }
+
+    /// Takes over the counters of the same budget in the previous policy.
+    pub(crate) fn succeed(&mut self, previous: &Self) {
+        self.id = previous.id;
+        self.lowest_figure = Arc::clone(&previous.lowest_figure);
+    }
+
+    /// Whether it limits the rate of the requests that it matches, so that the default budget need not.
+    pub fn covers(&self) -> bool {
+        self.when_spent == WhenSpent::Refuse
+            && !matches!(self.count, Count::Failures(_))
+            && !matches!(self.algorithm, Algorithm::Concurrent)
+    }
+
+    /// A caller's figure.
+    #[inline]
+    pub fn limit_for(&self, caller: Option<&dyn Caller>) -> u64 {
+        let negotiated = caller.and_then(|caller| caller.negotiated_limit(&self.name));
+        let by_role = || {
+            let caller = caller?;
+            self.roles.iter().filter(|(role, _)| caller.has_role(role)).map(|&(_, figure)| figure).max()
+        };
+        let ceiling = negotiated.or_else(by_role).unwrap_or(self.limit);
+        let own = |default| caller.and_then(Caller::key_limit).or(negotiated).unwrap_or(default);
+        let figure = self.key_default.map_or(ceiling, |default| own(default).min(ceiling)).max(1);
+        if figure < self.limit && figure < self.lowest_figure.load(Relaxed) {
+            self.lowest_figure.fetch_min(figure, Relaxed);
+        }
+        figure
+    }
+
+    /// A figure under which no caller's counter looks emptier than it is.
+    pub(crate) fn lowest_limit(&self) -> u64 {
+        match self.algorithm {
+            Algorithm::Bucket { .. } => self.limit.min(self.lowest_figure.load(Relaxed)),
+            _ => self.limit,
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! From the text of a policy file to a [`Policy`], or to all of its errors.
+
+mod budget;
+mod duration;
+mod node;
+mod overrides;
+mod refusal;
+mod report;
+mod route;
+mod scope;
+mod tree;
+mod vocabulary;
+
+pub use duration::{Rate, parse_duration};
+use node::{Node, Table};
+pub(crate) use report::Fault;
+use report::Report;
+pub use report::{PolicyErrors, Source};
+pub use vocabulary::json_schema;
+
+use super::{Budget, Policy};
+use crate::answer::{BudgetHeaders, HeaderStyles, Refusal, exposed_headers};
+use crate::matching::{Matcher, Pattern};
+use crate::time::SECOND;
+
+/// With its refusal markers, one caller's row of counters must stay below 65,536.
+const MAX_BUDGETS: usize = 10_000;
+
+impl Policy {
+    /// Reads a policy, and the overrides that retune it. Empty text is the default budget alone.
+    pub fn load(policy: &Source, overrides: Option<&Source>) -> Result<Self, PolicyErrors> {
+        let report = Report::new(*policy);
+        let tree = tree::from_toml(&report);
+        let table = tree.as_ref().and_then(|tree| Node::root(tree, &report).table(vocabulary::POLICY));
+        let mut policy = table.as_ref().map(read);
+        let mut errors = report.render();
+
+        if let Some(source) = overrides {
+            let report = Report::new(*source);
+            if let (Some(tree), Some(policy)) = (tree::from_json(&report), &mut policy) {
+                overrides::apply(&Node::root(&tree, &report), &mut policy.budgets);
+            }
+            errors.extend(report.render());
+        }
+        policy.filter(|_| errors.is_empty()).map(Self::with_header_text).ok_or(PolicyErrors(errors))
+    }
+
+    /// Retunes the default budget.
+    #[must_use]
+    pub fn with_default_rate(mut self, rate: Rate) -> Self {
+        if let Some(default) = self.budgets.last_mut() {
+            (default.limit, default.window) = (rate.limit, rate.window);
+        }
+        self.with_header_text()
+    }
+
+    fn with_header_text(mut self) -> Self {
+        for budget in &mut self.budgets {
+            budget.headers = BudgetHeaders::new(budget);
+        }
+        self
+    }
+}
+
+fn read(table: &Table) -> Policy {
+    let mut default = Budget::new("default", 1200, 60 * SECOND);
+    let mut budgets = Vec::new();
+    for node in table.get("budget").and_then(Node::members).unwrap_or_default() {
+        if budgets.len() == MAX_BUDGETS {
+            node.reject("a policy has at most 10,000 budgets", "give many callers one budget, with `per`");
+            break;
+        }
+        match node.name {
+            "default" => budget::retune_default(&node, &mut default),
+            _ => budgets.push(budget::budget(&node)),
+        }
+    }
+    let routes: Vec<_> = table.list("route").iter().filter_map(route::route).collect();
+    let matcher = Matcher::new(
+        &exempt(table),
+        budgets.iter().map(|budget| &budget.scope),
+        routes.iter().map(|route| &route.scope),
+    );
+    budgets.push(default);
+    let styles = table.get("headers").map_or(HeaderStyles::IETF, header_styles);
+    Policy {
+        exposed: exposed_headers(styles, &budgets),
+        budgets,
+        routes,
+        matcher,
+        styles,
+        refusal: table.get("refusal").and_then(refusal::refusal).unwrap_or_else(Refusal::problem),
+        ipv6_prefix: table.get("ipv6_prefix").and_then(ipv6_prefix).unwrap_or(56),
+        cors_origins: table.list("cors_origins").iter().filter_map(origin).collect(),
+    }
+}
+
+fn exempt(table: &Table) -> Vec<Pattern> {
+    let patterns = scope::patterns(&table.list("exempt"));
+    if let Some(node) = table.get("exempt").filter(|_| Pattern::cover_every_path(&patterns)) {
+        node.reject(
+            "this covers every path, which would turn limiting off",
+            "list the few paths that need no limit, and give the rest a generous budget",
+        );
+    }
+    patterns
+}
+
+fn header_styles(node: &Node) -> HeaderStyles {
+    let chosen = node.some_items().into_iter().filter_map(|item| item.choice(&HeaderStyles::NAMES));
+    chosen.fold(HeaderStyles::default(), HeaderStyles::with)
+}
+
+fn ipv6_prefix(node: &Node) -> Option<u8> {
+    match node.figure()? {
+        length @ 16..=128 => Some(length as u8),
+        _ => node.fail("this is not a prefix length from 16 to 128", "a home or an office usually has a /56"),
+    }
+}
+
+/// An origin as a browser sends it: in lower case, and without a default port.
+fn origin(node: &Node) -> Option<String> {
+    let text = node.text()?.trim().trim_end_matches('/').to_ascii_lowercase();
+    let default_port = match text.split_once("://") {
+        None if text == "*" => return Some(text),
+        Some((scheme, host)) if !host.is_empty() && !host.contains(['/', '*', '?', '#', '@', ' ', ',']) => {
+            if scheme == "https" { ":443" } else { ":80" }
+        }
+        _ => return node.fail(format!("{text:?} is not an origin"), "write \"https://app.example.com\", with no path or wildcard; \"*\" is any"),
+    };
+    Some(text.strip_suffix(default_port).unwrap_or(&text).to_owned())
+}

@@ -1,0 +1,109 @@
+//! Collecting a file's errors, and showing each beside its line.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::ops::Range;
+
+use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
+
+/// The text of a policy or overrides file.
+#[derive(Clone, Copy, Debug)]
+pub struct Source<'a> {
+    pub(super) name: &'a str,
+    pub(super) text: &'a str,
+}
+
+impl<'a> Source<'a> {
+    /// `name` is what errors call the file.
+    pub fn new(name: &'a str, text: &'a str) -> Self {
+        Self { name, text: text.trim_start_matches('\u{feff}') }
+    }
+}
+
+/// What is wrong, and how to put it right.
+#[derive(Debug)]
+pub(crate) struct Fault {
+    what: String,
+    fix: String,
+}
+
+impl Fault {
+    pub(crate) fn new(what: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { what: what.into(), fix: fix.into() }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}; {}", self.what, self.fix)
+    }
+}
+
+/// Every error in a policy and its overrides, each with its file, line, key and fix.
+pub struct PolicyErrors(pub(super) Vec<String>);
+
+impl fmt::Display for PolicyErrors {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0.join("\n\n"))
+    }
+}
+
+impl fmt::Debug for PolicyErrors {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, out)
+    }
+}
+
+impl std::error::Error for PolicyErrors {}
+
+/// The errors found in one file so far.
+pub(super) struct Report<'a> {
+    pub(super) source: Source<'a>,
+    faults: RefCell<Vec<(Range<usize>, Fault)>>,
+}
+
+impl<'a> Report<'a> {
+    /// Longer lines are not quoted.
+    const LONGEST_LINE: usize = 2000;
+
+    pub(super) fn new(source: Source<'a>) -> Self {
+        Self { source, faults: RefCell::default() }
+    }
+
+    pub(super) fn add(&self, span: Range<usize>, key: &str, mut fault: Fault) {
+        if !key.is_empty() {
+            fault.what = format!("{key}: {}", fault.what);
+        }
+        self.faults.borrow_mut().push((span, fault));
+    }
+
+    pub(super) fn render(self) -> Vec<String> {
+        let Source { name, text } = self.source;
+        let mut faults = self.faults.into_inner();
+        faults.sort_by_key(|(span, _)| span.start);
+        let starts: Vec<usize> = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
+        let render = |(span, fault): (Range<usize>, Fault)| {
+            let number = starts.partition_point(|&start| start <= span.start);
+            let start = starts[number - 1];
+            let line = text[start..starts.get(number).copied().unwrap_or(text.len())].trim_end_matches(['\r', '\n']);
+            let within = |at: usize| line.floor_char_boundary(at.saturating_sub(start));
+            let span = within(span.start)..within(span.end.max(span.start));
+            let title = Level::ERROR.primary_title(&fault.what);
+            let help = Level::HELP.message(&fault.fix);
+            let group = if line.len() > Self::LONGEST_LINE || may_hold_secret(line) {
+                let origin = annotate_snippets::Origin::path(name).line(number).char_column(span.start + 1);
+                title.element(origin)
+            } else {
+                let snippet = Snippet::source(line).line_start(number).path(name);
+                title.element(snippet.annotation(AnnotationKind::Primary.span(span)))
+            };
+            Renderer::plain().render(&[group.element(help)])
+        };
+        faults.into_iter().map(render).collect()
+    }
+}
+
+/// Errors reach logs, so a line that may set a secret is not quoted.
+fn may_hold_secret(line: &str) -> bool {
+    line.to_ascii_lowercase().replace("{secret}", "").contains("secr")
+}

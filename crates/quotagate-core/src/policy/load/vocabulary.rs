@@ -1,0 +1,155 @@
+//! The keys of a policy file: what the reader accepts, and what the JSON Schema tells an editor.
+
+use serde_json::{Map, Value, json};
+
+use super::node::{MAX_FIGURE, suggest};
+
+#[derive(Clone, Copy)]
+pub(super) struct Key {
+    pub(super) name: &'static str,
+    /// An example, if the key must be there.
+    pub(super) required: Option<&'static str>,
+    shape: Shape,
+    help: &'static str,
+}
+
+#[derive(Clone, Copy)]
+enum Shape {
+    Text,
+    Figure,
+    Duration,
+    Anything,
+    Choice(&'static [&'static str]),
+    /// A list, or one item alone.
+    List(&'static Shape),
+    Table(&'static [Key]),
+    /// A table whose keys the user chooses.
+    Named(&'static Shape),
+    Either(&'static [Shape]),
+}
+use Shape::{Anything, Choice, Duration, Either, Figure, List, Named, Table, Text};
+
+const fn key(name: &'static str, shape: Shape, help: &'static str) -> Key {
+    Key { name, required: None, shape, help }
+}
+
+impl Key {
+    const fn required(self, example: &'static str) -> Self {
+        Self { required: Some(example), ..self }
+    }
+}
+
+#[rustfmt::skip]
+mod keys {
+    use super::*;
+
+    pub(in super::super) const POLICY: &[Key] = &[
+        key("headers", List(&Choice(&["ietf", "trio", "x-ratelimit"])), "The styles of limit headers. Default: ietf."),
+        key("exempt", List(&Text), "Patterns of requests that are not counted."),
+        key("ipv6_prefix", Figure, "IPv6 addresses share a counter per network of this length. Default: 56."),
+        key("cors_origins", List(&Text), "Origins whose scripts may read the gateway's answers and the limit headers."),
+        key("refusal", Table(REFUSAL), "Replaces the body of a 429."),
+        key("budget", Named(&Table(BUDGET)), "The budgets, by name."),
+        key("route", List(&Table(ROUTE)), "Settings for the requests that match."),
+    ];
+
+    const MATCH: Key = key("match", List(&Text), "Patterns such as \"GET /users/{id}\". Default: every request.");
+    const EXCEPT: Key = key("except", List(&Text), "Patterns that are left out, if they match as sent.");
+    const HOSTS: Key = key("hosts", List(&Text), "Host names, or \"*.example.com\". Default: all.");
+    const LIMIT: Key = key("limit", Figure, "The units that a counter may spend in a window.");
+    const WINDOW: Key = key("window", Duration, "Such as \"90s\", \"5 minutes\" or \"7d\"; \"1 month\" with calendar.");
+
+    pub(in super::super) const BUDGET: &[Key] = &[
+        LIMIT.required("100"),
+        WINDOW.required("\"1m\""),
+        key("per", List(&Choice(&["user", "key", "org", "address", "item", "endpoint", "global"])), "What has a counter of its own. Default: user."),
+        MATCH,
+        EXCEPT,
+        HOSTS,
+        key("addresses", List(&Text), "Networks that the budget is narrowed to."),
+        key("except_addresses", List(&Text), "Networks that are left out."),
+        key("query_span", Table(QUERY_SPAN), "Applies only if two query parameters lie far apart in time."),
+        key("algorithm", Choice(&["rolling", "fixed", "calendar", "bucket", "concurrent"]), "When units come back. Default: rolling."),
+        key("time_zone", Text, "With calendar: an IANA name such as \"Europe/Berlin\". Default: UTC."),
+        key("burst", Figure, "With bucket: the units that can be spent at once. Default: the limit."),
+        key("count", Choice(&["admitted", "attempts", "failures"]), "Which requests count. Default: admitted."),
+        key("success", List(&Either(&[Figure, Text])), "With failures: statuses that are given back. Default: \"2xx\"."),
+        key("cost", Either(&[Figure, Table(COST)]), "What a request costs. Default: 1."),
+        key("when_spent", Choice(&["refuse", "shadow"]), "What a spent budget does. Default: refuse."),
+        key("header_suffix", Text, "Gives the budget x-ratelimit headers of its own, such as x-ratelimit-limit-day."),
+    ];
+
+    pub(in super::super) const DEFAULT_BUDGET: &[Key] = &[LIMIT, WINDOW];
+
+    pub(in super::super) const COST: &[Key] = &[
+        key("response_header", Text, "The field of the answer that holds the cost.").required("\"X-Cost\""),
+    ];
+
+    pub(in super::super) const QUERY_SPAN: &[Key] = &[
+        key("from", Text, "The parameter with the start.").required("\"from\""),
+        key("to", Text, "The parameter with the end.").required("\"to\""),
+        key("over", Duration, "The budget applies to spans longer than this.").required("\"7d\""),
+    ];
+
+    pub(in super::super) const ROUTE: &[Key] = &[
+        MATCH,
+        EXCEPT,
+        HOSTS,
+        key("timeout", Duration, "How long the upstream may take to start its answer. Default: 60s."),
+    ];
+
+    pub(in super::super) const REFUSAL: &[Key] = &[
+        key("content_type", Text, "Default: application/json for a table, text/plain for text."),
+        key("body", Anything, "A table or text, with placeholders such as {detail} and {retry_after}.").required("{ error = \"{detail}\" }"),
+    ];
+
+    pub(in super::super) const OVERRIDES: &[Key] = &[key("rateLimits", Named(&Table(OVERRIDE)), "By budget.")];
+    pub(in super::super) const OVERRIDE: &[Key] = &[LIMIT, key("windowSeconds", Figure, "The window.")];
+}
+pub(super) use keys::*;
+
+/// What to do about a key that is not among `keys`.
+pub(super) fn hint(name: &str, keys: &[Key]) -> String {
+    if POLICY.iter().any(|key| key.name == name) {
+        return format!("`{name}` belongs at the top of the file, above the first [heading]");
+    }
+    suggest(name, keys.iter().map(|key| key.name))
+}
+
+/// The JSON Schema of a policy file, for editors.
+pub fn json_schema() -> String {
+    let mut schema = json!({ "$schema": "http://json-schema.org/draft-07/schema#", "title": "Quotagate policy" });
+    if let (Some(head), Value::Object(rest)) = (schema.as_object_mut(), Table(POLICY).schema()) {
+        head.extend(rest);
+    }
+    schema["properties"]["budget"]["properties"] = json!({ "default": Table(DEFAULT_BUDGET).schema() });
+    format!("{schema:#}\n")
+}
+
+impl Shape {
+    fn schema(self) -> Value {
+        match self {
+            Text => json!({ "type": "string" }),
+            Figure => json!({ "type": "integer", "minimum": 1, "maximum": MAX_FIGURE }),
+            Duration => json!({ "type": "string", "pattern": "[0-9] *[A-Za-z]" }),
+            Anything => json!({}),
+            Choice(names) => json!({ "enum": names }),
+            List(item) => json!({ "anyOf": [{ "type": "array", "items": item.schema() }, item.schema()] }),
+            Named(member) => json!({ "type": "object", "additionalProperties": member.schema() }),
+            Either(shapes) => json!({ "anyOf": shapes.iter().map(|shape| shape.schema()).collect::<Value>() }),
+            Table(keys) => {
+                let described = |key: &Key| {
+                    let mut schema = key.shape.schema();
+                    schema["description"] = key.help.into();
+                    (key.name.to_owned(), schema)
+                };
+                json!({
+                    "type": "object",
+                    "additionalProperties": false,
+                    "required": keys.iter().filter(|key| key.required.is_some()).map(|key| key.name).collect::<Value>(),
+                    "properties": keys.iter().map(described).collect::<Map<_, _>>(),
+                })
+            }
+        }
+    }
+}

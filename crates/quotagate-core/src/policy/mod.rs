@@ -1,0 +1,49 @@
+//! A policy file, checked and ready to use.
+
+mod budget;
+mod load;
+mod route;
+
+pub use budget::{Budget, Cost, Count, Per, WhenSpent, Who};
+use http::HeaderValue;
+pub(crate) use load::Fault;
+pub use load::{PolicyErrors, Rate, Source, json_schema, parse_duration};
+pub use route::Auth;
+pub(crate) use route::Route;
+
+use crate::answer::{HeaderStyles, Refusal};
+use crate::matching::Matcher;
+use crate::plan::Claim;
+
+/// The budgets and routes of one API.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    /// In the file's order, and the default budget last.
+    pub(crate) budgets: Vec<Budget>,
+    pub(crate) routes: Vec<Route>,
+    pub(crate) matcher: Matcher,
+    pub(crate) styles: HeaderStyles,
+    pub(crate) refusal: Refusal,
+    pub(crate) ipv6_prefix: u8,
+    /// In lower case; `*` is any.
+    pub(crate) cors_origins: Vec<String>,
+    /// The value of `Access-Control-Expose-Headers`.
+    pub(crate) exposed: HeaderValue,
+}
+
+impl Policy {
+    /// The budgets in the file's order, and the default budget last.
+    pub fn budgets(&self) -> &[Budget] {
+        &self.budgets
+    }
+
+    /// The budget of a claim that this policy planned.
+    #[inline]
+    pub fn budget_of(&self, claim: &Claim) -> &Budget {
+        &self.budgets[claim.budget as usize]
+    }
+
+    pub(crate) fn default_budget(&self) -> u32 {
+        self.budgets.len() as u32 - 1
+    }
+}

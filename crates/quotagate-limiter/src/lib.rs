@@ -1,0 +1,27 @@
+//! Quotagate's decisions: charge a request's budgets, and settle them when its answer is known.
+//!
+//! ```
+//! use quotagate_core::{Facts, Party, Policy, Source, Verdict};
+//! use quotagate_limiter::{Limiter, Settings};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let text = "[budget.api]\nlimit = 1\nwindow = \"1m\"";
+//! let limiter = Limiter::new(Policy::load(&Source::new("policy.toml", text), None)?, Settings::default());
+//!
+//! let facts = Facts::new("GET", "/items", Some([192, 0, 2, 1].into()));
+//! assert_eq!(limiter.decide(facts, Party::Anonymous).await.plan.verdict(), Verdict::Pass);
+//! assert_ne!(limiter.decide(facts, Party::Anonymous).await.plan.verdict(), Verdict::Pass);
+//! # Ok(())
+//! # }
+//! ```
+
+mod clock;
+mod limiter;
+mod rarely;
+mod receipt;
+
+pub use clock::{Clock, ManualClock};
+pub use limiter::{Decision, Limiter, Settings};
+pub use rarely::is_due;
+pub use receipt::Receipt;

@@ -1,0 +1,23 @@
+//! Warnings that every request could raise, kept from flooding the log.
+
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+/// Like `tracing::warn!`, but each place writes at most once a minute.
+#[macro_export]
+macro_rules! warn_rarely {
+    ($($line:tt)+) => {{
+        static NEXT: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
+        if $crate::is_due(&NEXT) {
+            tracing::warn!($($line)+);
+        }
+    }};
+}
+
+#[doc(hidden)]
+pub fn is_due(next: &AtomicU64) -> bool {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let now = START.elapsed().as_secs();
+    next.fetch_update(Relaxed, Relaxed, |due| (now >= due).then_some(now + 60)).is_ok()
+}

@@ -1,0 +1,93 @@
+//! `quotagate demo`
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use quotagate_core::{Policy, Source};
+use serde_json::json;
+use tokio::net::TcpListener;
+
+use crate::gateway::{Deployment, Gateway};
+use crate::proxy::{Upstream, UpstreamUrl};
+
+const POLICY: &str = include_str!("demo.toml");
+
+#[derive(clap::Args)]
+pub(super) struct Demo {
+    #[command(flatten)]
+    deployment: Deployment,
+}
+
+impl Demo {
+    pub(super) fn run(self) -> anyhow::Result<()> {
+        let _log = crate::logging::start(self.deployment.log_level);
+        crate::server::block_on(async {
+            let api = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+            let upstream = Upstream::new(UpstreamUrl::parse(&format!("http://{}", api.local_addr()?))?, false)?;
+            let policy = Policy::load(&Source::new("demo.toml", POLICY), None)?;
+            let gateway = Gateway::start(policy, upstream, self.deployment).await?;
+            super::print(&format!("{}{}", gateway.banner(), tour(gateway.url())))?;
+            gateway.run(serve_sample_api(api)).await
+        })
+    }
+}
+
+fn tour(url: &str) -> String {
+    format!(
+        "
+A sample API runs behind the gateway, under this policy:
+
+{policy}
+In another terminal, spend a budget. The sixth answer is a 429:
+
+  for i in 1 2 3 4 5 6; do curl -i {url}/api/hello; done
+
+Then let curl wait as long as Retry-After says:
+
+  curl --fail --retry 1 {url}/api/hello
+
+Only wrong passwords count here (the right one is `open sesame`):
+
+  curl -i -d 'a guess' {url}/api/sign-in
+
+Ctrl-C stops the demo.
+",
+        policy = POLICY.lines().map(|line| format!("{}\n", format!("  {line}").trim_end())).collect::<String>()
+    )
+}
+
+async fn serve_sample_api(listener: TcpListener) {
+    loop {
+        if let Ok((stream, _)) = listener.accept().await {
+            let server = hyper::server::conn::http1::Builder::new();
+            tokio::spawn(server.serve_connection(TokioIo::new(stream), service_fn(answer)));
+        }
+    }
+}
+
+async fn answer(request: Request<Incoming>) -> Result<Response<Full<Bytes>>, std::convert::Infallible> {
+    let (status, body) = match request.uri().path() {
+        "/health" => (StatusCode::OK, json!({ "ok": true })),
+        "/api/hello" => (StatusCode::OK, json!({ "hello": "world" })),
+        "/api/report" => {
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            (StatusCode::OK, json!({ "report": "worth the wait" }))
+        }
+        "/api/sign-in" => match Limited::new(request.into_body(), 1024).collect().await.map(|body| body.to_bytes()) {
+            Ok(password) if password == "open sesame" => (StatusCode::OK, json!({ "signed_in": true })),
+            _ => (StatusCode::UNAUTHORIZED, json!({ "error": "wrong password" })),
+        },
+        _ => (StatusCode::NOT_FOUND, json!({ "error": "try /api/hello, /api/sign-in or /api/report" })),
+    };
+    let mut response = Response::new(Full::from(format!("{body}\n")));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    Ok(response)
+}

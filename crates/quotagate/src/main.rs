@@ -1,0 +1,16 @@
+//! The `quotagate` command.
+
+mod cli;
+mod gateway;
+mod logging;
+mod policy_files;
+mod proxy;
+mod server;
+mod tls;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    cli::run()
+}

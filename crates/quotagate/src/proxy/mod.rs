@@ -1,0 +1,62 @@
+//! The reverse proxy: the gate, with a forwarder behind it.
+
+mod forward;
+mod hygiene;
+mod pool;
+mod tunnel;
+mod upload;
+mod upstream;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderValue, Request, Response};
+use hyper::body::Incoming;
+use quotagate_tower::{Gate, GateBody};
+
+use self::hygiene::Sender;
+use self::pool::{AnswerBody, Pool};
+pub(crate) use self::upstream::{Upstream, UpstreamUrl};
+use crate::server::Handler;
+
+/// The proxy on one worker.
+pub(crate) struct Proxy {
+    gate: Arc<Gate>,
+    pool: Arc<Pool>,
+    scheme: HeaderValue,
+    stall_timeout: Duration,
+}
+
+impl Proxy {
+    pub(crate) fn new(gate: Arc<Gate>, upstream: Arc<Upstream>, scheme: &'static str, stall_timeout: Duration) -> Self {
+        Self { gate, pool: Pool::start(upstream), scheme: HeaderValue::from_static(scheme), stall_timeout }
+    }
+}
+
+/// One client's connection to the proxy.
+pub(crate) struct Client {
+    proxy: Arc<Proxy>,
+    sender: Sender,
+}
+
+impl Handler for Proxy {
+    type Body = GateBody<AnswerBody>;
+    type Client = Client;
+
+    fn connected(self: &Arc<Self>, peer: IpAddr) -> Client {
+        Client { proxy: Arc::clone(self), sender: Sender::new(peer, self.gate.trusts(peer), self.scheme.clone()) }
+    }
+
+    async fn call(client: Arc<Client>, mut request: Request<Incoming>) -> Response<Self::Body> {
+        // The gate must see what the upstream will see. A bad request is still counted, like any other.
+        let checked = hygiene::clean_request(&mut request, &client.sender);
+        let upgrade = checked.as_ref().is_ok_and(|wishes| wishes.upgrade.is_some()).then(|| hyper::upgrade::on(&mut request));
+        let forward = |request, admission| forward::forward(Arc::clone(&client), request, checked, admission);
+        let mut response = client.proxy.gate.handle(request, client.sender.address, forward).await;
+        if let Some(upgrade) = upgrade {
+            tunnel::open_if_switched(upgrade, &mut response);
+        }
+        response
+    }
+}

@@ -1,0 +1,21 @@
+//! WebSocket: after the upstream's 101, bytes pass both ways untouched.
+
+use http::{Response, StatusCode};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use quotagate_tower::Held;
+
+pub(super) fn open_if_switched<B>(client: OnUpgrade, response: &mut Response<B>) {
+    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        return;
+    }
+    let upstream = hyper::upgrade::on(&mut *response);
+    let slots = response.extensions_mut().remove::<Held>();
+    tokio::spawn(async move {
+        if let Ok((client, upstream)) = tokio::try_join!(client, upstream) {
+            // Either side may vanish; that is how tunnels end.
+            let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(upstream)).await;
+        }
+        drop(slots);
+    });
+}

@@ -1,0 +1,134 @@
+//! What a connection is waiting for, which decides how long it may wait.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::task::{Context, Poll};
+
+use hyper::body::{Body, Frame, SizeHint};
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// For the rest of a request's head.
+    Head,
+    /// For the handler or the upstream, which have their own timeouts.
+    Busy,
+    /// For the client to read an answer.
+    Sending,
+    /// For another request.
+    Idle,
+}
+
+/// Shared by a connection's socket and its requests. The connection counts as open while any holds it.
+pub(super) struct Activity {
+    requests: AtomicU32,
+    /// The requests whose answers wait for the client.
+    sending: AtomicU32,
+    progress: AtomicU32,
+    head_begun: AtomicBool,
+    multiplexed: AtomicBool,
+    /// Whether the client may still be sending something that will never be read.
+    unread: AtomicBool,
+    _open: TaskTrackerToken,
+}
+
+/// Only one worker ever touches a connection, so its counts need no locked instruction.
+fn add(count: &AtomicU32, step: i32) {
+    count.store(count.load(Relaxed).wrapping_add_signed(step), Relaxed);
+}
+
+impl Activity {
+    pub(super) fn new(open: TaskTrackerToken) -> Self {
+        let (requests, sending, progress, multiplexed, unread) = Default::default();
+        Self { requests, sending, progress, head_begun: true.into(), multiplexed, unread, _open: open }
+    }
+
+    /// The phase, and a number that changes whenever the client has earned more time.
+    pub(super) fn state(&self) -> (Phase, u32) {
+        let phase = match self.requests.load(Relaxed) {
+            0 if self.head_begun.load(Relaxed) => Phase::Head,
+            0 => Phase::Idle,
+            requests if requests == self.sending.load(Relaxed) => Phase::Sending,
+            _ => Phase::Busy,
+        };
+        (phase, self.progress.load(Relaxed))
+    }
+
+    // On HTTP/2, bytes may be mere pings, which neither begin a request nor earn time.
+    pub(super) fn bytes_read(&self) {
+        if self.requests.load(Relaxed) == 0 && !self.multiplexed.load(Relaxed) {
+            self.head_begun.store(true, Relaxed);
+        }
+    }
+
+    pub(super) fn bytes_written(&self) {
+        if !self.multiplexed.load(Relaxed) && !self.head_begun.load(Relaxed) {
+            add(&self.progress, 1);
+        }
+    }
+
+    pub(super) fn may_have_unread(&self) -> bool {
+        self.unread.load(Relaxed) || self.head_begun.load(Relaxed)
+    }
+
+    pub(super) fn begin<B: Body>(self: &Arc<Self>, request: &http::Request<B>) -> InFlight {
+        add(&self.requests, 1);
+        self.head_begun.store(false, Relaxed);
+        self.multiplexed.store(request.version() == http::Version::HTTP_2, Relaxed);
+        self.unread.store(!request.body().is_end_stream(), Relaxed);
+        InFlight { activity: Arc::clone(self), sending: false }
+    }
+}
+
+/// One request, until its answer's body is dropped.
+pub(super) struct InFlight {
+    activity: Arc<Activity>,
+    sending: bool,
+}
+
+impl InFlight {
+    fn set_sending(&mut self, sending: bool) {
+        add(&self.activity.sending, i32::from(sending) - i32::from(self.sending));
+        add(&self.activity.progress, 1);
+        self.sending = sending;
+    }
+
+    pub(super) fn with_body<B>(mut self, body: B) -> Tracked<B> {
+        self.set_sending(true);
+        Tracked { body, request: self }
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.set_sending(false);
+        add(&self.activity.requests, -1);
+    }
+}
+
+/// An answer's body. From when it yields a frame until it is asked for the next, the client is the one
+/// that is being waited for.
+pub(super) struct Tracked<B> {
+    body: B,
+    request: InFlight,
+}
+
+impl<B: Body + Unpin> Body for Tracked<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        let frame = Pin::new(&mut self.body).poll_frame(context);
+        self.request.set_sending(frame.is_ready());
+        frame
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,40 @@
+//! TLS settings, for serving and for calling out.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Context;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio_rustls::TlsAcceptor;
+
+use crate::cli::BadInput;
+
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+pub(crate) fn acceptor(chain: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> {
+    let unreadable = |flag: &str, path: &Path| BadInput(format!("{flag}: cannot read {} as PEM", path.display()));
+    let certificates = (CertificateDer::pem_file_iter(chain).and_then(Iterator::collect))
+        .with_context(|| unreadable("--tls-cert", chain))?;
+    let private_key = PrivateKeyDer::from_pem_file(key).with_context(|| unreadable("--tls-key", key))?;
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(certificates, private_key)
+        .with_context(|| BadInput(format!("{} and {} are not a certificate and its key", chain.display(), key.display())))?;
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    Ok(Arc::new(config).into())
+}
+
+/// Trusts the system's roots, or those in `SSL_CERT_FILE`.
+pub(crate) fn client_config() -> anyhow::Result<ClientConfig> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    anyhow::ensure!(!roots.is_empty(), "found no root certificates; install ca-certificates or set SSL_CERT_FILE");
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    Ok(builder.with_root_certificates(roots).with_no_client_auth())
+}
