@@ -1,0 +1,21 @@
+//! Tests of the real binary, as its users meet it: through sockets, files, signals and its log.
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "this is how a test fails")]
+
+mod support;
+
+mod addresses;
+mod commands;
+mod cors;
+mod counting;
+mod forwarding;
+mod framing;
+mod headers;
+mod limits;
+mod matching;
+mod reload;
+mod settlement;
+mod shutdown;
+mod streaming;
+mod tls;
+mod upgrades;
+mod upstream_faults;
