@@ -1,0 +1,75 @@
+# Installs the servers and tools that a script needs. Sourced by scripts/test and scripts/bench.
+
+# One row a tool: the program that shows it is there, its Debian packages, and its system service.
+readonly TOOLS='
+cc          gcc,libc6-dev  -
+curl        curl           -
+haproxy     haproxy        haproxy
+initdb      postgresql     postgresql
+nginx       nginx          nginx
+shellcheck  shellcheck     -
+taskset     util-linux     -
+wrk         wrk            -
+'
+
+# Debian keeps servers off an ordinary user's PATH.
+find_servers() {
+    local folder
+    for folder in /usr/sbin /usr/lib/postgresql/*/bin; do
+        if [[ -d $folder && :$PATH: != *:$folder:* ]]; then
+            export PATH=$PATH:$folder
+        fi
+    done
+}
+
+as_root() {
+    if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+# Tests start servers of their own, so Debian must not start any: its packages ask policy-rc.d first.
+install_without_starting() (
+    policy=/usr/sbin/policy-rc.d
+    if [[ -e $policy || -L $policy ]]; then
+        as_root mv "$policy" "$policy.$$"
+        trap 'as_root mv "$policy.$$" "$policy"' EXIT
+    else
+        trap 'as_root rm -f "$policy"' EXIT
+    fi
+    printf '#!/bin/sh\nexit 101\n' | as_root install -m 755 /dev/stdin "$policy"
+    as_root apt-get update -qq
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends "$@"
+)
+
+# need PROGRAM..: installs those that are missing.
+need() {
+    local program names service missing=() packages=() services=()
+    find_servers
+    for program in "$@"; do
+        if ! read -r _ names service < <(grep "^$program " <<<"$TOOLS"); then
+            echo "error: $program has no row in ${BASH_SOURCE[0]}" >&2
+            return 1
+        fi
+        command -v "$program" >/dev/null && continue
+        missing+=("$program")
+        IFS=, read -ra names <<<"$names"
+        packages+=("${names[@]}")
+        [[ $service == - ]] || services+=("$service")
+    done
+    ((${#missing[@]})) || return 0
+
+    if ! command -v apt-get >/dev/null; then
+        echo "error: missing ${missing[*]}, and there is no apt here to install them." >&2
+        echo "Put them on the PATH (on Debian they come from: ${packages[*]}) and run this again." >&2
+        return 1
+    fi
+    if ((EUID != 0)) && ! command -v sudo >/dev/null; then
+        echo "error: missing ${missing[*]}, and no sudo. As root, run: apt-get install ${packages[*]}" >&2
+        return 1
+    fi
+    echo "Missing ${missing[*]}. Installing with apt, as root: ${packages[*]}. No service is started." >&2
+    install_without_starting "${packages[@]}" >&2
+    if ((${#services[@]})) && [[ -d /run/systemd/system ]]; then
+        as_root systemctl disable --quiet "${services[@]}" # Nor at the next boot.
+    fi
+    find_servers
+}
