@@ -1,0 +1,61 @@
+//! Measures Quotagate beside its peers. `scripts/bench` installs them, builds this and runs it.
+//!
+//! On a small machine the load generator fills its core before any server does, so the figure is
+//! CPU time per request of a server pinned to one core, with everything else on another.
+
+mod compare;
+mod process;
+mod report;
+mod rig;
+mod scenarios;
+mod servers;
+mod wrk;
+
+use anyhow::Result;
+use clap::Parser;
+use clap::builder::{PossibleValue, PossibleValuesParser};
+
+use crate::rig::{Options, Rig};
+use crate::scenarios::SCENARIOS;
+
+/// Measures Quotagate beside its peers
+#[derive(Parser)]
+enum Command {
+    /// Runs scenarios and prints the results as Markdown
+    Run {
+        /// Which to run; all by default
+        #[arg(value_name = "SCENARIO", value_parser = scenario_names())]
+        names: Vec<String>,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Lists the scenarios
+    List,
+}
+
+fn scenario_names() -> PossibleValuesParser {
+    SCENARIOS.iter().map(|scenario| PossibleValue::new(scenario.name).help(scenario.about)).into()
+}
+
+fn main() -> Result<()> {
+    match Command::parse() {
+        Command::Run { names, options } => run(&names, options)?,
+        Command::List => {
+            SCENARIOS.iter().for_each(|scenario| println!("{:14}{}", scenario.name, scenario.about))
+        }
+    }
+    Ok(())
+}
+
+fn run(names: &[String], options: Options) -> Result<()> {
+    let rig = Rig::new(options)?;
+    println!("{}\n\n{}", rig.describe()?, report::HEADING);
+    for scenario in SCENARIOS {
+        if names.is_empty() || names.iter().any(|name| name == scenario.name) {
+            for comparison in (scenario.run)(&rig)? {
+                print!("{comparison}");
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,73 @@
+//! A server process: started in a scratch folder, read for its CPU time, and killed when dropped.
+
+use std::fs::{self, File};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use tempfile::TempDir;
+
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(crate) fn free_address() -> Result<SocketAddr> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?)
+}
+
+pub(crate) struct Process {
+    pub(crate) address: SocketAddr,
+    child: Child,
+    folder: TempDir,
+}
+
+impl Process {
+    /// Runs `command` in a new folder that holds `files`, and waits until it listens on `address`.
+    pub(crate) fn start(command: &mut Command, files: &[(&str, &str)], address: SocketAddr) -> Result<Self> {
+        let folder = TempDir::new()?;
+        for (name, content) in files {
+            fs::write(folder.path().join(name), content)?;
+        }
+        let log = File::create(folder.path().join("output.log"))?;
+        command.current_dir(&folder).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        let child = command.spawn().with_context(|| format!("cannot run {command:?}"))?;
+        let mut process = Self { address, child, folder };
+
+        let started = Instant::now();
+        while TcpStream::connect(address).is_err() {
+            if process.child.try_wait()?.is_some() || started.elapsed() > START_TIMEOUT {
+                let output = fs::read_to_string(process.folder.path().join("output.log"))?;
+                bail!("{command:?} did not start:\n{output}");
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        Ok(process)
+    }
+
+    /// User and system time so far, of all its threads.
+    pub(crate) fn cpu_time(&self) -> Result<Duration> {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id()))?;
+        let ticks = cpu_ticks(&stat).with_context(|| format!("no CPU time in {stat:?}"))?;
+        Ok(Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// The sum of fields 14 and 15. Field 2 is the program's name in brackets, which may hold anything.
+fn cpu_ticks(stat: &str) -> Option<u64> {
+    let from_third = stat.rsplit_once(')')?.1.split_whitespace();
+    from_third.skip(11).take(2).map(|field| field.parse::<u64>().ok()).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn cpu_time_is_user_plus_system_whatever_the_name() {
+        assert_eq!(super::cpu_ticks("7 (a) b c) S 1 7 7 0 -1 4194560 90 0 0 0 120 34 5 6 20 0"), Some(154));
+    }
+}

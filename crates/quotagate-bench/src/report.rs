@@ -1,0 +1,107 @@
+//! From samples to rows of a Markdown table.
+
+use std::fmt;
+
+pub(crate) const HEADING: &str = "\
+| Work | System | CPU µs a request | Requests a second | p99 ms | Ratio | Must | Aim | Result |
+|---|---|--:|--:|--:|--:|--:|--:|---|";
+
+/// One system in one round.
+pub(crate) struct Sample {
+    pub(crate) cpu_micros: f64,
+    pub(crate) per_second: f64,
+    pub(crate) p99_millis: Option<f64>,
+}
+
+/// One system's samples, a round each.
+pub(crate) struct Series {
+    pub(crate) name: String,
+    pub(crate) samples: Vec<Sample>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Target {
+    /// The best peer's CPU time over ours is at least this.
+    Faster { must: f64, aim: f64 },
+    /// Our CPU time over the baseline's is at most this.
+    Within { must: f64, aim: f64 },
+}
+
+pub(crate) struct Comparison {
+    pub(crate) work: String,
+    pub(crate) ours: Series,
+    pub(crate) peers: Vec<Series>,
+    pub(crate) target: Target,
+}
+
+impl Comparison {
+    /// The median over rounds of a peer's CPU time over ours, for the peer that does best.
+    fn advantage(&self) -> f64 {
+        let over_ours = |(peer, ours): (&Sample, &Sample)| peer.cpu_micros / ours.cpu_micros;
+        let medians = self
+            .peers
+            .iter()
+            .filter_map(|peer| median(peer.samples.iter().zip(&self.ours.samples).map(over_ours)));
+        medians.fold(f64::NAN, f64::min)
+    }
+
+    fn verdict(&self) -> String {
+        let (ratio, sign, must, aim, meets): (_, _, _, _, fn(&f64, &f64) -> bool) = match self.target {
+            Target::Faster { must, aim } => (self.advantage(), '≥', must, aim, f64::ge),
+            Target::Within { must, aim } => (self.advantage().recip(), '≤', must, aim, f64::le),
+        };
+        let result = match (meets(&ratio, &must), meets(&ratio, &aim)) {
+            (_, true) => "aim met",
+            (true, false) => "met",
+            (false, false) => "**missed**",
+        };
+        format!("{ratio:.2} | {sign} {must} | {sign} {aim} | {result}")
+    }
+}
+
+impl fmt::Display for Comparison {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(out, "| {} | {} | {} |", self.work, self.ours, self.verdict())?;
+        self.peers.iter().try_for_each(|peer| writeln!(out, "| | {peer} | | | | |"))
+    }
+}
+
+impl fmt::Display for Series {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cell = |figure: fn(&Sample) -> Option<f64>, digits: usize| {
+            median(self.samples.iter().filter_map(figure))
+                .map(|value| format!("{value:.digits$}"))
+                .unwrap_or_default()
+        };
+        let cpu = cell(|sample| Some(sample.cpu_micros), 2);
+        let rate = cell(|sample| Some(sample.per_second), 0);
+        write!(out, "{} | {cpu} | {rate} | {}", self.name, cell(|sample| sample.p99_millis, 2))
+    }
+}
+
+fn median(values: impl Iterator<Item = f64>) -> Option<f64> {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    Some(values.get(values.len() / 2)?.midpoint(values[(values.len() - 1) / 2]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verdict(target: Target) -> String {
+        let series = |costs: [f64; 3]| Series {
+            name: String::new(),
+            samples: costs.map(|cpu_micros| Sample { cpu_micros, per_second: 0.0, p99_millis: None }).into(),
+        };
+        let peers = vec![series([20.0, 40.0, 60.0]), series([8.0, 30.0, 15.0])];
+        Comparison { work: String::new(), ours: series([10.0, 20.0, 30.0]), peers, target }.verdict()
+    }
+
+    #[test]
+    fn the_ratio_is_the_median_of_rounds_against_the_best_peer() {
+        assert_eq!(verdict(Target::Faster { must: 0.9, aim: 1.0 }), "0.80 | ≥ 0.9 | ≥ 1 | **missed**");
+        assert_eq!(verdict(Target::Faster { must: 0.5, aim: 0.7 }), "0.80 | ≥ 0.5 | ≥ 0.7 | aim met");
+        assert_eq!(verdict(Target::Within { must: 1.3, aim: 1.1 }), "1.25 | ≤ 1.3 | ≤ 1.1 | met");
+    }
+}

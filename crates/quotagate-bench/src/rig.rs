@@ -1,0 +1,64 @@
+//! The machine and the options that every scenario runs with.
+
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Result, bail};
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// How often each server is measured
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    pub(crate) rounds: u32,
+    /// The length of one measurement
+    #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..))]
+    pub(crate) seconds: u32,
+    /// The gateway to measure; by default the one built beside this program
+    #[arg(long, value_name = "PATH")]
+    binary: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Core {
+    /// For the server under measurement alone.
+    Measured,
+    /// For the load generator, the upstream and any store.
+    Other,
+}
+
+pub(crate) struct Rig {
+    pub(crate) options: Options,
+    pub(crate) binary: PathBuf,
+    cores: [usize; 2],
+}
+
+impl Rig {
+    pub(crate) fn new(options: Options) -> Result<Self> {
+        let allowed = sched_getaffinity(None)?;
+        let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
+        let [first, .., last] = cores[..] else { bail!("the benchmark needs two cores") };
+        let binary = match &options.binary {
+            Some(path) => std::path::absolute(path)?,
+            None => std::env::current_exe()?.with_file_name("quotagate"),
+        };
+        Ok(Self { options, binary, cores: [first, last] })
+    }
+
+    /// A command whose every thread stays on `core`.
+    pub(crate) fn pinned(&self, core: Core, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new("taskset");
+        command.args(["--cpu-list", &self.cores[core as usize].to_string()]).arg(program);
+        command
+    }
+
+    /// What a reader needs to know about where the figures come from.
+    pub(crate) fn describe(&self) -> Result<String> {
+        let cpuinfo = std::fs::read_to_string("/proc/cpuinfo")?;
+        let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+        let model = model.map_or(std::env::consts::ARCH, |(_, model)| model);
+        let Options { rounds, seconds, .. } = self.options;
+        Ok(format!("{model}. Medians of {rounds} alternating rounds of {seconds} s."))
+    }
+}

@@ -1,0 +1,26 @@
+//! What is measured. A scenario is one file here and one entry in [`SCENARIOS`].
+
+mod many_budgets;
+mod proxy;
+mod refusal;
+
+use anyhow::Result;
+
+use crate::report::Comparison;
+use crate::rig::Rig;
+
+pub(crate) struct Scenario {
+    pub(crate) name: &'static str,
+    pub(crate) about: &'static str,
+    pub(crate) run: fn(&Rig) -> Result<Vec<Comparison>>,
+}
+
+pub(crate) const SCENARIOS: &[Scenario] = &[
+    Scenario { name: "proxy", about: "A request proxied under three budgets", run: proxy::run },
+    Scenario { name: "refusal", about: "A request refused with 429", run: refusal::run },
+    Scenario {
+        name: "many-budgets",
+        about: "A policy of 1,000 budgets beside a small one",
+        run: many_budgets::run,
+    },
+];

@@ -1,0 +1,112 @@
+//! Quotagate, its peers, and the upstream that they all stand in front of.
+
+use std::net::SocketAddr;
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::process::{Process, free_address};
+use crate::rig::{Core, Rig};
+
+pub(crate) const POLICY: &str = include_str!("../configs/bench.toml");
+const TOKEN: &str = "benchmark-token";
+
+/// A server under measurement.
+pub(crate) struct Server {
+    pub(crate) name: String,
+    pub(crate) process: Process,
+    /// Stores that work for it alone, whose CPU time counts as its own.
+    pub(crate) stores: Vec<Process>,
+    /// The bearer token that the load sends.
+    pub(crate) token: String,
+    /// Budgets that must be seen to move under load.
+    pub(crate) counters: Vec<Counter>,
+}
+
+/// A budget in the `RateLimit` header of the load's first path. Its window must outlast the run.
+pub(crate) struct Counter {
+    pub(crate) budget: &'static str,
+    /// It is charged for one request in this many.
+    pub(crate) one_in: u64,
+}
+
+impl Server {
+    pub(crate) fn new(name: String, process: Process) -> Self {
+        Self { name, process, stores: Vec::new(), token: TOKEN.to_owned(), counters: Vec::new() }
+    }
+
+    pub(crate) fn named(self, name: &str) -> Self {
+        Self { name: name.to_owned(), ..self }
+    }
+
+    pub(crate) fn counting(mut self, budget: &'static str, one_in: u64) -> Self {
+        self.counters.push(Counter { budget, one_in });
+        self
+    }
+
+    pub(crate) fn cpu_time(&self) -> Result<Duration> {
+        self.stores.iter().chain([&self.process]).map(Process::cpu_time).sum()
+    }
+}
+
+/// nginx with a fixed answer.
+pub(crate) fn upstream(rig: &Rig) -> Result<Process> {
+    let address = free_address()?;
+    let config = include_str!("../configs/upstream.conf").replace("@LISTEN@", &address.to_string());
+    start_nginx(rig, Core::Other, &config, address)
+}
+
+pub(crate) fn quotagate(rig: &Rig, upstream: &Process, policy: &str, flags: &[&str]) -> Result<Server> {
+    let address = free_address()?;
+    let mut command = rig.pinned(Core::Measured, &rig.binary);
+    command.args(["serve", "policy.toml", "--workers", "1", "--listen", &address.to_string()]);
+    command.args(["--upstream", &format!("http://{}", upstream.address)]).args(flags);
+    command.env("QUOTAGATE_DATA", "data").env("QUOTAGATE_ADMIN_LISTEN", "127.0.0.1:0");
+    Ok(Server::new(
+        "Quotagate".to_owned(),
+        Process::start(&mut command, &[("policy.toml", policy)], address)?,
+    ))
+}
+
+/// nginx and HAProxy, doing the work of [`POLICY`].
+pub(crate) fn peers(rig: &Rig, upstream: &Process) -> Result<[Server; 2]> {
+    Ok([
+        nginx(rig, upstream, include_str!("../configs/nginx.conf"))?,
+        haproxy(rig, upstream, include_str!("../configs/haproxy.cfg"))?,
+    ])
+}
+
+pub(crate) fn nginx(rig: &Rig, upstream: &Process, template: &str) -> Result<Server> {
+    let (config, address) = fill(template, upstream)?;
+    Ok(Server::new(with_version("nginx")?, start_nginx(rig, Core::Measured, &config, address)?))
+}
+
+pub(crate) fn haproxy(rig: &Rig, upstream: &Process, template: &str) -> Result<Server> {
+    let (config, address) = fill(template, upstream)?;
+    let mut command = rig.pinned(Core::Measured, "haproxy");
+    let process =
+        Process::start(command.args(["-db", "-f", "haproxy.cfg"]), &[("haproxy.cfg", &config)], address)?;
+    Ok(Server::new(with_version("HAProxy")?, process))
+}
+
+/// Fills in a peer's config, and gives the address that it will listen on.
+pub(crate) fn fill(template: &str, upstream: &Process) -> Result<(String, SocketAddr)> {
+    let address = free_address()?;
+    let config = template.replace("@LISTEN@", &address.to_string()).replace("@KEY@", TOKEN);
+    Ok((config.replace("@UPSTREAM@", &upstream.address.to_string()), address))
+}
+
+fn start_nginx(rig: &Rig, core: Core, config: &str, address: SocketAddr) -> Result<Process> {
+    let files = [("nginx.conf", config), ("temp-paths.conf", include_str!("../configs/temp-paths.conf"))];
+    let mut command = rig.pinned(core, "nginx");
+    Process::start(command.args(["-p", ".", "-c", "nginx.conf", "-e", "stderr"]), &files, address)
+}
+
+/// Such as `nginx 1.22.1`.
+fn with_version(name: &str) -> Result<String> {
+    let output = Command::new(name.to_lowercase()).arg("-v").output()?;
+    let text = String::from_utf8([output.stdout, output.stderr].concat())?;
+    let version = text.split(|c: char| !c.is_ascii_digit() && c != '.').find(|word| word.contains('.'));
+    Ok(format!("{name} {}", version.unwrap_or_default()))
+}

@@ -1,0 +1,94 @@
+//! HTTP/1 load from wrk, with the checks that make its figures mean something.
+
+use std::io::Write;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use tempfile::NamedTempFile;
+
+use crate::compare::{Load, Outcome};
+use crate::rig::{Core, Rig};
+use crate::servers::Server;
+
+const CONNECTIONS: u64 = 64;
+
+pub(crate) struct Wrk {
+    /// Requested in turn.
+    pub(crate) paths: Vec<String>,
+    /// What every answer should be.
+    pub(crate) status: u16,
+}
+
+impl Wrk {
+    pub(crate) fn new(path: &str, status: u16) -> Self {
+        Self { paths: vec![path.to_owned()], status }
+    }
+
+    /// Checks the status of one answer, and reads what is left of the server's counters.
+    fn probe(&self, server: &Server) -> Result<Vec<u64>> {
+        let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+        let agent = agent.timeout_global(Some(Duration::from_secs(10))).build().new_agent();
+        let url = format!("http://{}{}", server.process.address, self.paths.first().context("no path")?);
+        let call = || agent.get(&url).header("authorization", format!("Bearer {}", server.token)).call();
+        // The first may spend a budget's last unit.
+        call()?;
+        let answer = call()?;
+        ensure!(answer.status() == self.status, "it answered {}, not {}", answer.status(), self.status);
+        let header = answer.headers().get("ratelimit").map_or(Ok(""), |value| value.to_str())?;
+        server.counters.iter().map(|counter| remaining(header, counter.budget)).collect()
+    }
+
+    /// wrk only tells errors from successes; the probes check the exact status.
+    fn check_statuses(&self, requests: u64, errors: u64, seconds: u32) -> Result<()> {
+        let (wrong, allowed) = match self.status {
+            ..400 => (errors, 0),
+            // The strictest rate that nginx has lets one request a minute through.
+            400.. => (requests.saturating_sub(errors), u64::from(seconds.div_ceil(60))),
+        };
+        ensure!(wrong <= allowed, "{wrong} of {requests} answers were not {}", self.status);
+        Ok(())
+    }
+}
+
+impl Load for Wrk {
+    fn run(&self, rig: &Rig, server: &Server, seconds: u32) -> Result<Outcome> {
+        let before = self.probe(server)?;
+        let mut script = NamedTempFile::new()?;
+        script.write_all(include_bytes!("../configs/load.lua"))?;
+        let mut wrk = rig.pinned(Core::Other, "wrk");
+        wrk.args(["-t1", &format!("-c{CONNECTIONS}"), &format!("-d{seconds}s"), "-s"]).arg(script.path());
+        wrk.args(["-H", &format!("Authorization: Bearer {}", server.token)]);
+        let output =
+            wrk.arg(format!("http://{}", server.process.address)).arg("--").args(&self.paths).output()?;
+
+        let text = String::from_utf8([output.stdout, output.stderr].concat())?;
+        let totals = text.lines().find_map(|line| line.strip_prefix("totals ")).unwrap_or_default();
+        let totals = totals.split_whitespace().map(str::parse).collect::<Result<Vec<u64>, _>>()?;
+        let [requests @ (1..), errors, 0, elapsed, p99] = totals[..] else {
+            bail!("wrk failed or lost requests:\n{text}");
+        };
+        self.check_statuses(requests, errors, seconds)?;
+
+        for ((counter, before), after) in server.counters.iter().zip(before).zip(self.probe(server)?) {
+            let (moved, expected) = (before.saturating_sub(after), requests / counter.one_in);
+            // Requests in flight when wrk stops are charged but not reported, and so are the probes.
+            ensure!(
+                (expected..=expected + 2 * CONNECTIONS).contains(&moved),
+                "{} moved by {moved}, not {expected}",
+                counter.budget
+            );
+        }
+        Ok(Outcome { requests, elapsed: Duration::from_micros(elapsed), p99: Duration::from_micros(p99) })
+    }
+}
+
+fn remaining(header: &str, budget: &str) -> Result<u64> {
+    let list: sfv::List = sfv::Parser::new(header).parse()?;
+    let left = list.iter().find_map(|entry| match entry {
+        sfv::ListEntry::Item(item) if item.bare_item.as_string()?.as_str() == budget => {
+            item.params.get(sfv::key_ref("r"))?.as_integer()
+        }
+        _ => None,
+    });
+    Ok(i64::from(left.with_context(|| format!("no {budget} in RateLimit: {header:?}"))?).try_into()?)
+}
