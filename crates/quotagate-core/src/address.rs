@@ -101,8 +101,9 @@ pub(crate) fn parse_networks(text: &str) -> Result<Vec<IpNet>, String> {
         _ => vec![text.trim()],
     };
     let parse = |range: &str| range.parse().or_else(|_| range.parse::<IpAddr>().map(IpNet::from)).ok();
-    (ranges.into_iter().map(|range| parse(range).map(unmapped)).collect::<Option<_>>())
-        .ok_or_else(|| format!("{text:?} is not an address, a range like 10.0.0.0/8, `loopback` or `private`"))
+    (ranges.into_iter().map(|range| parse(range).map(unmapped)).collect::<Option<_>>()).ok_or_else(|| {
+        format!("{text:?} is not an address, a range like 10.0.0.0/8, `loopback` or `private`")
+    })
 }
 
 /// Addresses are compared in their canonical form, so `::ffff:10.0.0.0/104` has to become IPv4 too.

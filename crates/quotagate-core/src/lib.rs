@@ -30,6 +30,7 @@ mod plan;
 mod policy;
 mod subject;
 mod time;
+mod usage;
 
 pub use address::{FORWARDED_FOR, Origin, TrustedProxies};
 pub use answer::{Backend, Problem, Verdict};
@@ -42,3 +43,4 @@ pub use policy::{
 };
 pub use subject::Subject;
 pub use time::{Micros, Now, SECOND};
+pub use usage::{Standing, Whose};

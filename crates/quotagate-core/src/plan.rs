@@ -50,6 +50,16 @@ pub enum Party<'a> {
     SignedIn(&'a dyn Caller),
 }
 
+impl<'a> Party<'a> {
+    /// The caller, if one has signed in.
+    pub fn caller(self) -> Option<&'a dyn Caller> {
+        match self {
+            Self::SignedIn(caller) => Some(caller),
+            _ => None,
+        }
+    }
+}
+
 /// How a claim takes part in the verdict.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
@@ -62,6 +72,8 @@ pub enum Mode {
     Observe,
     /// Never refuses, and is charged whether there is room or not.
     Overdraw,
+    /// Only reads the counter.
+    Peek,
 }
 
 /// One counter's part in a request: what is asked, and after the charge, what came of it.
@@ -113,6 +125,7 @@ impl Claim {
             Mode::Enforce | Mode::Observe => admitted && self.has_room(),
             Mode::Attempt => self.has_room(),
             Mode::Overdraw => true,
+            Mode::Peek => false,
         };
         if charged { self.cost } else { 0 }
     }
@@ -211,10 +224,7 @@ impl Planner<'_, '_> {
     #[inline]
     fn claim(&mut self, hit: &Hit) {
         let budget = self.policy.budget_at(hit);
-        let caller = match self.party {
-            Party::SignedIn(caller) => Some(caller),
-            _ => None,
-        };
+        let caller = self.party.caller();
         let per = budget.per.for_caller(caller);
         let subject = match self.last {
             Some((last, subject)) if last == per && !per.intersects(Per::ITEM.with(Per::ENDPOINT)) => subject,

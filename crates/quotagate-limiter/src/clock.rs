@@ -34,7 +34,9 @@ impl Clock {
     pub(crate) fn now(&self) -> Now {
         match &self.0 {
             Source::System(clock) => clock.now(),
-            Source::Manual(ManualClock(times)) => Now { steady: times.0.load(Relaxed), wall: times.1.load(Relaxed) },
+            Source::Manual(ManualClock(times)) => {
+                Now { steady: times.0.load(Relaxed), wall: times.1.load(Relaxed) }
+            }
         }
     }
 }

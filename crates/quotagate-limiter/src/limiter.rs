@@ -1,9 +1,12 @@
 //! The policy in force and its counters.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use quotagate_core::{Backend, Claim, Counters, CountersUsage, Facts, Now, Party, Plan, Policy};
+use quotagate_core::{
+    Backend, Claim, Counters, CountersUsage, Facts, Now, Party, Plan, Policy, Standing, Whose,
+};
 
 use crate::clock::Clock;
 use crate::receipt::Receipt;
@@ -89,6 +92,26 @@ impl Limiter {
             self.log_first_refusal(policy, &plan, claim, now);
         }
         Decision { receipt: Receipt::of(self, policy, &plan), plan, now, backend: Backend::Memory }
+    }
+
+    /// How a party's counters stand. Those that need an address or an item are left out unless one is
+    /// given. Nothing is spent.
+    pub async fn standings(
+        &self,
+        party: Party<'_>,
+        address: Option<IpAddr>,
+        item: Option<&str>,
+    ) -> Vec<Standing> {
+        let policy = self.policy();
+        let mut plan = policy.usage_plan(party, address, item);
+        self.0.counters.charge(&policy, &mut plan, self.now());
+        policy.standings(&plan)
+    }
+
+    /// Clears counts. Requests in flight keep their `concurrent` slots.
+    pub async fn reset(&self, whose: Whose<'_>) {
+        let prefix = self.policy().subject_prefix(whose);
+        self.0.counters.clear(|subject| subject.0.starts_with(&prefix));
     }
 
     /// Frees expired counters, a part at a time. Call it every second.

@@ -21,10 +21,13 @@ impl Receipt {
     #[inline]
     pub(crate) fn of(limiter: &Limiter, policy: &Arc<Policy>, plan: &Plan) -> Option<Self> {
         let is_open = |budget: &Budget| {
-            awaits_upstream(budget) || matches!(budget.count, Count::Failures(_)) || budget.per.intersects(Per::ITEM)
+            awaits_upstream(budget)
+                || matches!(budget.count, Count::Failures(_))
+                || budget.per.intersects(Per::ITEM)
         };
-        (any_charged(policy, plan, is_open) && plan.verdict() == Verdict::Pass)
-            .then(|| Self(Box::new(Open { limiter: limiter.clone(), policy: Arc::clone(policy), plan: plan.clone() })))
+        (any_charged(policy, plan, is_open) && plan.verdict() == Verdict::Pass).then(|| {
+            Self(Box::new(Open { limiter: limiter.clone(), policy: Arc::clone(policy), plan: plan.clone() }))
+        })
     }
 
     /// Whether the upstream call must go on if the caller hangs up. Hanging up would otherwise free a
@@ -40,7 +43,8 @@ impl Receipt {
 
         let rest = |claim: &Claim| match &policy.budget_of(claim).cost {
             Cost::ResponseHeader(name) if claim.granted > 0 => {
-                let stated = headers.get_all(name).iter().filter_map(|value| parse_cost(value.to_str().ok()?));
+                let stated =
+                    headers.get_all(name).iter().filter_map(|value| parse_cost(value.to_str().ok()?));
                 stated.max().unwrap_or(0).saturating_sub(claim.granted)
             }
             _ => 0,
@@ -82,7 +86,11 @@ fn is_given_back(budget: &Budget, status: StatusCode) -> bool {
     match &budget.count {
         // Counting an item's 401s is the very purpose of a `failures` budget on it.
         Count::Failures(success) => success.iter().any(|statuses| statuses.contains(&status.as_u16())),
-        _ => budget.per.intersects(Per::ITEM) && !holds_slot(budget) && matches!(status.as_u16(), 401 | 403 | 404),
+        _ => {
+            budget.per.intersects(Per::ITEM)
+                && !holds_slot(budget)
+                && matches!(status.as_u16(), 401 | 403 | 404)
+        }
     }
 }
 

@@ -137,7 +137,8 @@ pub fn is_gateway_field(name: &str) -> bool {
 }
 
 fn drop_forged_fields(headers: &mut HeaderMap) {
-    let forged: SmallVec<[HeaderName; 2]> = headers.keys().filter(|name| is_gateway_field(name.as_str())).cloned().collect();
+    let forged: SmallVec<[HeaderName; 2]> =
+        headers.keys().filter(|name| is_gateway_field(name.as_str())).cloned().collect();
     for name in forged {
         headers.remove(name);
     }

@@ -68,7 +68,8 @@ impl Gateway {
         let tls = certificate.map(|(chain, key)| crate::tls::acceptor(&chain, &key)).transpose()?;
         let scheme = if tls.is_some() { "https" } else { "http" };
 
-        let limiter = Limiter::new(policy, Settings { counter_memory: flags.counter_memory, ..Settings::default() });
+        let limiter =
+            Limiter::new(policy, Settings { counter_memory: flags.counter_memory, ..Settings::default() });
         let gate = Arc::new(Gate::new(limiter.clone(), flags.trust_proxy.unwrap_or_default()));
         let upstream = Arc::new(upstream);
         let server = Server::start(flags.workers, flags.limits)?;
@@ -93,7 +94,10 @@ impl Gateway {
     }
 
     /// Serves until SIGTERM or SIGINT, then drains. A second signal cuts the drain short.
-    pub(crate) async fn run(mut self, alongside: impl Future<Output = ()> + Send + 'static) -> anyhow::Result<()> {
+    pub(crate) async fn run(
+        mut self,
+        alongside: impl Future<Output = ()> + Send + 'static,
+    ) -> anyhow::Result<()> {
         tokio::spawn(alongside);
         tokio::spawn(tidy(self.limiter.clone()));
         stop_requested(&mut self.stop_signals).await;

@@ -46,13 +46,8 @@ impl PolicyFiles {
     }
 
     pub(crate) fn parse(&self, texts: &Texts) -> anyhow::Result<Policy> {
-        let [name, overrides_name] =
-            [&self.policy, &self.overrides].map(|path| path.as_deref().unwrap_or(Path::new("")).to_string_lossy());
-        // A save that failed, or has only begun, must not lift every budget.
-        if self.policy.is_some() && texts.policy.trim_start_matches('\u{feff}').trim().is_empty() {
-            let fix = "add a [budget.NAME], or name no policy to have the default budget alone";
-            return Err(BadInput(format!("{name} is empty; {fix}")).into());
-        }
+        let [name, overrides_name] = [&self.policy, &self.overrides]
+            .map(|path| path.as_deref().unwrap_or(Path::new("")).to_string_lossy());
         let overrides = texts.overrides.as_deref().map(|text| Source::new(&overrides_name, text));
         let policy = Policy::load(&Source::new(&name, &texts.policy), overrides.as_ref())?;
         Ok(self.default_limit.into_iter().fold(policy, Policy::with_default_rate))
@@ -70,14 +65,20 @@ impl PolicyFiles {
                 if signalled || (seen != tried && seen == before) {
                     tried.clone_from(&seen);
                     let (files, limiter) = (self.clone(), limiter.clone());
-                    drop(tokio::task::spawn_blocking(move || files.reload(&limiter)).await);
+                    drop(tokio::task::spawn_blocking(move || files.reload(&limiter, signalled)).await);
                 }
             }
         })
     }
 
-    fn reload(&self, limiter: &Limiter) {
-        match self.load() {
+    fn reload(&self, limiter: &Limiter, signalled: bool) {
+        let policy = self.read().and_then(|texts| {
+            // A save that failed, or has only begun, must not lift every budget.
+            let emptied = self.policy.is_some() && texts.policy.is_empty();
+            anyhow::ensure!(signalled || !emptied, "the policy file is empty; send SIGHUP if that is meant");
+            self.parse(&texts)
+        });
+        match policy {
             Ok(policy) => {
                 limiter.reload(policy);
                 tracing::info!("policy reloaded");

@@ -13,11 +13,12 @@ use tokio_rustls::TlsAcceptor;
 use crate::cli::BadInput;
 
 fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
 pub(crate) fn acceptor(chain: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> {
-    let unreadable = |flag: &str, path: &Path| BadInput(format!("{flag}: cannot read {} as PEM", path.display()));
+    let unreadable =
+        |flag: &str, path: &Path| BadInput(format!("{flag}: cannot read {} as PEM", path.display()));
     let certificates = (CertificateDer::pem_file_iter(chain).and_then(Iterator::collect))
         .with_context(|| unreadable("--tls-cert", chain))?;
     let private_key = PrivateKeyDer::from_pem_file(key).with_context(|| unreadable("--tls-key", key))?;
@@ -25,7 +26,9 @@ pub(crate) fn acceptor(chain: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> 
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(certificates, private_key)
-        .with_context(|| BadInput(format!("{} and {} are not a certificate and its key", chain.display(), key.display())))?;
+        .with_context(|| {
+            BadInput(format!("{} and {} are not a certificate and its key", chain.display(), key.display()))
+        })?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(Arc::new(config).into())
 }
@@ -34,7 +37,10 @@ pub(crate) fn acceptor(chain: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> 
 pub(crate) fn client_config() -> anyhow::Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    anyhow::ensure!(!roots.is_empty(), "found no root certificates; install ca-certificates or set SSL_CERT_FILE");
+    anyhow::ensure!(
+        !roots.is_empty(),
+        "found no root certificates; install ca-certificates or set SSL_CERT_FILE"
+    );
     let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }

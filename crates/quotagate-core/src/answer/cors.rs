@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use http::header::{
-    ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS, ORIGIN, VARY,
+    ACCESS_CONTROL_ALLOW_CREDENTIALS, ACCESS_CONTROL_ALLOW_ORIGIN, ACCESS_CONTROL_EXPOSE_HEADERS, ORIGIN,
+    VARY,
 };
 use http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -21,9 +22,12 @@ pub(crate) fn exposed_headers(styles: HeaderStyles, budgets: &[Budget]) -> Heade
         names.extend(TRIO.clone());
     }
     if styles.has(HeaderStyles::X_RATELIMIT) {
-        names.extend(budgets.iter().flat_map(|budget| super::BudgetHeaders::new(budget).x_ratelimit().clone()));
+        names.extend(
+            budgets.iter().flat_map(|budget| super::BudgetHeaders::new(budget).x_ratelimit().clone()),
+        );
     }
-    let names: BTreeSet<&str> = names.iter().map(HeaderName::as_str).chain(["retry-after", "x-request-id"]).collect();
+    let names: BTreeSet<&str> =
+        names.iter().map(HeaderName::as_str).chain(["retry-after", "x-request-id"]).collect();
     HeaderValue::try_from(Vec::from_iter(names).join(", ")).unwrap_or(HeaderValue::from_static("*"))
 }
 
@@ -33,8 +37,12 @@ impl Policy {
     pub fn cors_origin(&self, request: &HeaderMap) -> Option<HeaderValue> {
         self.cors_origins.first()?;
         let origin = request.get(ORIGIN)?;
-        let listed = self.cors_origins.iter().any(|allowed| allowed.as_bytes().eq_ignore_ascii_case(origin.as_bytes()));
-        let any = || self.cors_origins.iter().any(|allowed| allowed == "*").then(|| HeaderValue::from_static("*"));
+        let listed = self
+            .cors_origins
+            .iter()
+            .any(|allowed| allowed.as_bytes().eq_ignore_ascii_case(origin.as_bytes()));
+        let any =
+            || self.cors_origins.iter().any(|allowed| allowed == "*").then(|| HeaderValue::from_static("*"));
         listed.then(|| origin.clone()).or_else(any)
     }
 

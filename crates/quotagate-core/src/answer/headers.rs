@@ -67,7 +67,8 @@ impl BudgetHeaders {
             Algorithm::Concurrent => ";qu=\"concurrent-requests\"".to_owned(),
             _ => format!(";w={}", budget.window / SECOND),
         };
-        let suffixed = |suffix| X_RATELIMIT.clone().map(|name| format!("{name}-{suffix}").parse().unwrap_or(name));
+        let suffixed =
+            |suffix| X_RATELIMIT.clone().map(|name| format!("{name}-{suffix}").parse().unwrap_or(name));
         Self {
             policy_item: format!("\"{}\";q={}{parameters}", budget.name, budget.limit),
             parameters,
@@ -99,7 +100,8 @@ impl Policy {
         if self.styles.has(HeaderStyles::IETF) {
             // A budget has several claims when readings of the path disagree about its item.
             let by_budget = plan.claims.chunk_by(|a, b| a.budget == b.budget);
-            let claims = by_budget.filter_map(|same| same.iter().filter(|claim| claim.can_refuse()).min_by_key(urgency));
+            let claims = by_budget
+                .filter_map(|same| same.iter().filter(|claim| claim.can_refuse()).min_by_key(urgency));
             self.write_ietf(&claims.collect::<SmallVec<[&Claim; 8]>>(), headers);
         }
         if let Some(claim) = shown().min_by_key(urgency).filter(|_| self.styles.has(HeaderStyles::TRIO)) {

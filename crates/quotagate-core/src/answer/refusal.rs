@@ -74,7 +74,9 @@ impl Refusal {
     /// Names in braces that look like placeholders and are not. Other braces are plain text.
     pub(crate) fn unknown_placeholders(text: &str) -> impl Iterator<Item = &str> {
         let names = text.split('{').skip(1).filter_map(|after| Some(after.split_once('}')?.0));
-        let is_word = |name: &&str| !name.is_empty() && name.bytes().all(|c| c.is_ascii_alphabetic() || b"-_".contains(&c));
+        let is_word = |name: &&str| {
+            !name.is_empty() && name.bytes().all(|c| c.is_ascii_alphabetic() || b"-_".contains(&c))
+        };
         names.filter(is_word).filter(|name| field(name).is_none())
     }
 
@@ -109,20 +111,33 @@ impl Refusal {
     fn push_json(&mut self, value: &Value) {
         match value {
             // A value that is one placeholder keeps its type.
-            Value::String(text) => match text.strip_prefix('{').and_then(|text| field(text.strip_suffix('}')?)) {
-                Some(Field::Violated) => self.pieces.push(Piece::ViolatedList),
-                Some(number @ (Field::Status | Field::RetryAfter)) => self.push_field(number),
-                _ => self.push_template(&value.to_string()),
-            },
-            Value::Array(items) => self.push_members("[", items.iter().map(|item| (String::new(), item)), "]"),
+            Value::String(text) => {
+                match text.strip_prefix('{').and_then(|text| field(text.strip_suffix('}')?)) {
+                    Some(Field::Violated) => self.pieces.push(Piece::ViolatedList),
+                    Some(number @ (Field::Status | Field::RetryAfter)) => self.push_field(number),
+                    _ => self.push_template(&value.to_string()),
+                }
+            }
+            Value::Array(items) => {
+                self.push_members("[", items.iter().map(|item| (String::new(), item)), "]")
+            }
             Value::Object(members) => {
-                self.push_members("{", members.iter().map(|(name, value)| (format!("{}:", json!(name)), value)), "}");
+                self.push_members(
+                    "{",
+                    members.iter().map(|(name, value)| (format!("{}:", json!(name)), value)),
+                    "}",
+                );
             }
             _ => self.push_text(&value.to_string()),
         }
     }
 
-    fn push_members<'a>(&mut self, open: &str, members: impl Iterator<Item = (String, &'a Value)>, close: &str) {
+    fn push_members<'a>(
+        &mut self,
+        open: &str,
+        members: impl Iterator<Item = (String, &'a Value)>,
+        close: &str,
+    ) {
         self.push_text(open);
         for (position, (label, value)) in members.enumerate() {
             self.push_text(if position == 0 { "" } else { "," });
@@ -149,8 +164,11 @@ impl Policy {
             }
             Verdict::NeverFits { claim } => {
                 let claim = &plan.claims[claim];
-                let (name, cost, capacity) = (self.budget_of(claim).name.as_str(), claim.cost, claim.capacity);
-                let detail = format!("This request costs {cost}, and the budget {name} never holds more than {capacity}.");
+                let (name, cost, capacity) =
+                    (self.budget_of(claim).name.as_str(), claim.cost, claim.capacity);
+                let detail = format!(
+                    "This request costs {cost}, and the budget {name} never holds more than {capacity}."
+                );
                 let problem = Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "cost_too_large", detail);
                 Some(problem.with("budget", name).into_response(request_id))
             }

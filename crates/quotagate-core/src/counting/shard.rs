@@ -167,7 +167,11 @@ impl Shard {
     }
 
     /// Rebuilds the shard from the rows at `offsets`, with the counters that `keep` accepts.
-    pub(super) fn rebuild(&mut self, offsets: &[u32], mut keep: impl FnMut(&[u8], u32, &mut Counter) -> bool) {
+    pub(super) fn rebuild(
+        &mut self,
+        offsets: &[u32],
+        mut keep: impl FnMut(&[u8], u32, &mut Counter) -> bool,
+    ) {
         let mut fresh = Self::new(self.keys.clone());
         fresh.index = HashTable::with_capacity(offsets.len());
         fresh.rows.reserve_exact(self.rows.len());

@@ -44,7 +44,8 @@ impl Conditions {
         self.hosts.is_empty() || {
             let host = host_name(authority).as_bytes();
             self.hosts.iter().map(String::as_bytes).any(|allowed| {
-                let skip = if allowed.starts_with(b".") { host.len().saturating_sub(allowed.len()) } else { 0 };
+                let skip =
+                    if allowed.starts_with(b".") { host.len().saturating_sub(allowed.len()) } else { 0 };
                 host[skip..].eq_ignore_ascii_case(allowed)
             })
         }

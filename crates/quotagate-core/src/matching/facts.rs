@@ -52,8 +52,9 @@ impl<'a> Facts<'a> {
         let pairs = self.query.split(';').flat_map(|part| form_urlencoded::parse(part.as_bytes()));
         let is_name = move |sent: &str| {
             let sent = sent.trim();
-            sent.split_at_checked(name.len())
-                .is_some_and(|(head, tail)| head.eq_ignore_ascii_case(name) && (tail.is_empty() || tail.starts_with('[')))
+            sent.split_at_checked(name.len()).is_some_and(|(head, tail)| {
+                head.eq_ignore_ascii_case(name) && (tail.is_empty() || tail.starts_with('['))
+            })
         };
         pairs.filter(move |(sent, _)| is_name(sent)).map(|(_, value)| value)
     }

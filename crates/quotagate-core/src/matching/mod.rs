@@ -21,7 +21,7 @@ use readings::{Readings, Segments};
 use smallvec::SmallVec;
 use trie::Trie;
 
-use crate::policy::{Auth, Policy, Route};
+use crate::policy::{Auth, Per, Policy, Route};
 
 /// The requests that a budget or route is for.
 #[derive(Clone, Debug, Default)]
@@ -129,9 +129,9 @@ impl<'a> Matched<'a> {
         item.strip_suffix(".json").or_else(|| item.strip_suffix(".xml")).unwrap_or(item)
     }
 
-    fn note_item(&mut self, item: &Cow<'a, str>) -> u16 {
-        self.items.iter().position(|known| known == item).unwrap_or_else(|| {
-            self.items.push(item.clone());
+    fn note_item(&mut self, item: Cow<'a, str>) -> u16 {
+        self.items.iter().position(|known| *known == item).unwrap_or_else(|| {
+            self.items.push(item);
             self.items.len() - 1
         }) as u16
     }
@@ -147,7 +147,8 @@ impl Matcher {
         let mut matcher = Self::default();
         let mut conditional = false;
         matcher.add(exempt, Owner::Exempt, true);
-        for (scope, owner) in budgets.zip((0..).map(Owner::Budget)).chain(routes.zip((0..).map(Owner::Route))) {
+        for (scope, owner) in budgets.zip((0..).map(Owner::Budget)).chain(routes.zip((0..).map(Owner::Route)))
+        {
             match &scope.patterns {
                 Some(patterns) => matcher.add(patterns, owner, false),
                 None => matcher.everywhere.push(owner),
@@ -168,7 +169,8 @@ impl Matcher {
     fn add(&mut self, patterns: &[Pattern], owner: Owner, relaxes: bool) {
         for pattern in patterns.iter().cloned() {
             self.trie.insert(&pattern, self.entries.len() as u32);
-            let has_secret = pattern.position("secret").is_some() || pattern.rest.as_deref() == Some("secret");
+            let has_secret =
+                pattern.position("secret").is_some() || pattern.rest.as_deref() == Some("secret");
             self.entries.push(Entry { item: pattern.position("item"), pattern, owner, relaxes, has_secret });
         }
     }
@@ -190,13 +192,37 @@ impl Policy {
     /// Finds the budgets and routes that a request meets.
     #[inline]
     pub fn classify<'a>(&'a self, facts: &Facts<'a>) -> Matched<'a> {
-        let mut matched =
-            Matched { preflight: facts.is_preflight(), address: facts.address, readings: 1, ..Matched::default() };
+        let mut matched = Matched {
+            preflight: facts.is_preflight(),
+            address: facts.address,
+            readings: 1,
+            ..Matched::default()
+        };
         match &self.matcher.constant {
             Some(hits) => matched.hits.extend_from_slice(hits),
             None => self.search(facts, &mut matched),
         }
         matched
+    }
+
+    /// As if one request met every budget, at each of its endpoints.
+    pub(crate) fn meet_every_budget<'a>(
+        &self,
+        address: Option<IpAddr>,
+        item: Option<&'a str>,
+    ) -> Matched<'a> {
+        let everywhere = (0..=self.default_budget()).map(Hit::everywhere);
+        let by_endpoint = |hit: &Hit| self.budgets[hit.budget as usize].per.intersects(Per::ENDPOINT);
+        let endpoints = self.matcher.entries.iter().zip(0..).filter_map(|(entry, id)| match entry.owner {
+            Owner::Budget(budget) if !entry.relaxes => {
+                Some(Hit { entry: Some(id), ..Hit::everywhere(budget) })
+            }
+            _ => None,
+        });
+        let hits = everywhere.filter(|hit| !by_endpoint(hit)).chain(endpoints.filter(by_endpoint));
+        let mut hits: SmallVec<[Hit; 4]> = hits.map(|hit| Hit { item: Some(0), ..hit }).collect();
+        hits.sort_by_key(|hit| hit.budget);
+        Matched { hits, address, items: item.into_iter().map(Cow::from).collect(), ..Matched::default() }
     }
 
     fn search<'a>(&'a self, facts: &Facts<'a>, matched: &mut Matched<'a>) {
@@ -217,7 +243,8 @@ impl Policy {
             for method in readings.methods.each() {
                 let mut previous = None;
                 for (id, entry) in entries().filter(|(_, entry)| entry.pattern.methods.intersects(method)) {
-                    let item = entry.item.and_then(|at| path.get(at)).map(|item| matched.note_item(item));
+                    let item =
+                        entry.item.and_then(|at| path.get(at)).map(|item| matched.note_item(item.clone()));
                     let as_sent = (entry.relaxes || matches!(entry.owner, Owner::Route(_)))
                         && !readings.disguised
                         && entry.pattern.matches_as_sent(facts.path);
@@ -234,7 +261,9 @@ impl Policy {
 
         matched.exempt = relaxed.contains(&Owner::Exempt);
         found.sort_by_key(|found| found.owner);
-        for group in found.chunk_by(|a, b| a.owner == b.owner).filter(|group| !relaxed.contains(&group[0].owner)) {
+        for group in
+            found.chunk_by(|a, b| a.owner == b.owner).filter(|group| !relaxed.contains(&group[0].owner))
+        {
             match group[0].owner {
                 Owner::Budget(budget) if self.budgets[budget as usize].scope.conditions.hold(facts) => {
                     matched.hits.extend(group.iter().map(|found| Hit { budget, ..found.hit }));
@@ -243,7 +272,8 @@ impl Policy {
                     let route = &self.routes[route as usize];
                     let conditions = &route.scope.conditions;
                     if conditions.hold(facts) {
-                        let as_sent = group.iter().any(|found| found.as_sent) && conditions.allow_host(facts.host);
+                        let as_sent =
+                            group.iter().any(|found| found.as_sent) && conditions.allow_host(facts.host);
                         matched.routes.push((route, as_sent));
                     }
                 }

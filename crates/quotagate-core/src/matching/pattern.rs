@@ -63,7 +63,10 @@ impl Pattern {
         let braced = segment.strip_prefix('{').and_then(|inner| inner.strip_suffix('}'));
         let literal = percent_decode_str(segment).decode_utf8_lossy();
         if self.rest.is_some() {
-            return fault("something follows `{*rest}`", "move it to the end, or use `{name}` for one segment");
+            return fault(
+                "something follows `{*rest}`",
+                "move it to the end, or use `{name}` for one segment",
+            );
         } else if self.segments.len() == Self::MAX_SEGMENTS {
             return fault("there are more than 64 segments", "end it with `{*rest}`");
         } else if let Some(name) = braced.and_then(|inner| inner.strip_prefix('*')).filter(is_name) {
@@ -77,16 +80,31 @@ impl Pattern {
             }
             self.segments.push(Segment::Name(name.to_ascii_lowercase()));
         } else if segment.contains('*') {
-            return fault("`*` is not a wildcard", "write `{*rest}` for all that follows, or `{name}` for one segment");
+            return fault(
+                "`*` is not a wildcard",
+                "write `{*rest}` for all that follows, or `{name}` for one segment",
+            );
         } else if segment.starts_with([':', '<', '[']) {
             let name = segment.trim_matches([':', '<', '>', '[', ']']);
-            return fault(&format!("`{segment}` would only match that very text"), &format!("write `{{{name}}}`"));
+            return fault(
+                &format!("`{segment}` would only match that very text"),
+                &format!("write `{{{name}}}`"),
+            );
         } else if segment.contains(['{', '}']) {
-            return fault("a `{name}` must be a whole segment", "write `/{name}`; it also matches a suffix such as `.json`");
+            return fault(
+                "a `{name}` must be a whole segment",
+                "write `/{name}`; it also matches a suffix such as `.json`",
+            );
         } else if segment.contains(['^', '|', '\\']) {
-            return fault("a pattern is not a regular expression", "give a list of patterns, with `{name}` for a segment");
+            return fault(
+                "a pattern is not a regular expression",
+                "give a list of patterns, with `{name}` for a segment",
+            );
         } else if matches!(&*literal, "" | "." | "..") {
-            return fault("a segment is empty, `.` or `..`", "write the plain path; it covers its other spellings");
+            return fault(
+                "a segment is empty, `.` or `..`",
+                "write the plain path; it covers its other spellings",
+            );
         } else {
             self.segments.push(Segment::Literal(literal.into_owned()));
         }

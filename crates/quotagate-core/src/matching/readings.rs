@@ -35,7 +35,8 @@ impl Methods {
         for name in &names {
             bits |= match Self::of(name) {
                 Self::OTHER => {
-                    let fix = "use GET, POST, PUT, PATCH, DELETE and so on; leave it out to match every method";
+                    let fix =
+                        "use GET, POST, PUT, PATCH, DELETE and so on; leave it out to match every method";
                     return Err(Fault::new(format!("{name:?} is not an HTTP method"), fix));
                 }
                 get if get == Self::of("GET") => get.0 | Self::of("HEAD").0,
@@ -78,9 +79,11 @@ pub(super) struct Readings<'a> {
 
 impl<'a> Readings<'a> {
     pub(super) fn of(facts: &Facts<'a>) -> Self {
-        let mut readings = Self { methods: Methods::of(facts.method), paths: SmallVec::new(), disguised: false };
+        let mut readings =
+            Self { methods: Methods::of(facts.method), paths: SmallVec::new(), disguised: false };
         readings.add_path(facts.path);
-        let custom = facts.headers.into_iter().flat_map(|headers| headers.keys().map(move |name| (headers, name)));
+        let custom =
+            facts.headers.into_iter().flat_map(|headers| headers.keys().map(move |name| (headers, name)));
         for (headers, name) in custom.filter(|(_, name)| name.as_str().starts_with('x')) {
             let is = |names: &[&str]| names.iter().any(|usual| same_field_name(name.as_str(), usual));
             let values = || headers.get_all(name).into_iter().map(|value| str::from_utf8(value.as_bytes()));
@@ -98,7 +101,9 @@ impl<'a> Readings<'a> {
                 }
             }
         }
-        for (_, method) in form_urlencoded::parse(facts.query.as_bytes()).filter(|(name, _)| name == "_method") {
+        for (_, method) in
+            form_urlencoded::parse(facts.query.as_bytes()).filter(|(name, _)| name == "_method")
+        {
             readings.add_methods(&method);
         }
         readings
@@ -127,10 +132,14 @@ impl<'a> Readings<'a> {
             split(&twice, &['/', '\\']),
         ];
         for segments in &splits {
-            let without_parameters = segments.iter().map(|segment| segment.split(';').next().unwrap_or(segment));
-            for segments in [segments.iter().map(String::as_str).collect::<Vec<_>>(), without_parameters.collect()] {
+            let without_parameters =
+                segments.iter().map(|segment| segment.split(';').next().unwrap_or(segment));
+            for segments in
+                [segments.iter().map(String::as_str).collect::<Vec<_>>(), without_parameters.collect()]
+            {
                 self.disguised |= segments.iter().any(|segment| is_dot(segment));
-                let merged: Vec<&str> = segments.iter().copied().filter(|segment| !segment.is_empty()).collect();
+                let merged: Vec<&str> =
+                    segments.iter().copied().filter(|segment| !segment.is_empty()).collect();
                 for reading in [&merged, &resolve_dots(&segments), &resolve_dots(&merged)] {
                     let reading = reading.iter().copied().filter(|segment| !segment.is_empty());
                     if !self.paths.iter().any(|known| known.iter().map(|s| &**s).eq(reading.clone())) {

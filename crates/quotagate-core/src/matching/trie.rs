@@ -50,7 +50,8 @@ impl Trie {
             node.search(rest, found);
         }
         if rest.is_empty() {
-            let dots = first.bytes().enumerate().take(self.longest_literal + 1).filter(|&(_, byte)| byte == b'.');
+            let dots =
+                first.bytes().enumerate().take(self.longest_literal + 1).filter(|&(_, byte)| byte == b'.');
             for node in dots.filter_map(|(at, _)| self.literals.get(&first[..at])) {
                 node.search(rest, found);
             }

@@ -59,7 +59,9 @@ impl Per {
         };
         match caller {
             None => swap(self, Self::CALLER, Self::ADDRESS),
-            Some(caller) if self.intersects(Self::ORG) && caller.org().is_none() => swap(self, Self::ORG, Self::USER),
+            Some(caller) if self.intersects(Self::ORG) && caller.org().is_none() => {
+                swap(self, Self::ORG, Self::USER)
+            }
             Some(_) => self,
         }
     }

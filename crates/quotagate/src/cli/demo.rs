@@ -30,7 +30,8 @@ impl Demo {
         let _log = crate::logging::start(self.deployment.log_level);
         crate::server::block_on(async {
             let api = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
-            let upstream = Upstream::new(UpstreamUrl::parse(&format!("http://{}", api.local_addr()?))?, false)?;
+            let upstream =
+                Upstream::new(UpstreamUrl::parse(&format!("http://{}", api.local_addr()?))?, false)?;
             let policy = Policy::load(&Source::new("demo.toml", POLICY), None)?;
             let gateway = Gateway::start(policy, upstream, self.deployment).await?;
             super::print(&format!("{}{}", gateway.banner(), tour(gateway.url())))?;
@@ -59,7 +60,8 @@ Only wrong passwords count here (the right one is `open sesame`):
 
 Ctrl-C stops the demo.
 ",
-        policy = POLICY.lines().map(|line| format!("{}\n", format!("  {line}").trim_end())).collect::<String>()
+        policy =
+            POLICY.lines().map(|line| format!("{}\n", format!("  {line}").trim_end())).collect::<String>()
     )
 }
 
@@ -80,10 +82,12 @@ async fn answer(request: Request<Incoming>) -> Result<Response<Full<Bytes>>, std
             tokio::time::sleep(Duration::from_secs(2)).await;
             (StatusCode::OK, json!({ "report": "worth the wait" }))
         }
-        "/api/sign-in" => match Limited::new(request.into_body(), 1024).collect().await.map(|body| body.to_bytes()) {
-            Ok(password) if password == "open sesame" => (StatusCode::OK, json!({ "signed_in": true })),
-            _ => (StatusCode::UNAUTHORIZED, json!({ "error": "wrong password" })),
-        },
+        "/api/sign-in" => {
+            match Limited::new(request.into_body(), 1024).collect().await.map(|body| body.to_bytes()) {
+                Ok(password) if password == "open sesame" => (StatusCode::OK, json!({ "signed_in": true })),
+                _ => (StatusCode::UNAUTHORIZED, json!({ "error": "wrong password" })),
+            }
+        }
         _ => (StatusCode::NOT_FOUND, json!({ "error": "try /api/hello, /api/sign-in or /api/report" })),
     };
     let mut response = Response::new(Full::from(format!("{body}\n")));

@@ -32,7 +32,8 @@ pub(super) struct Serve {
 impl Serve {
     pub(super) fn run(self) -> anyhow::Result<()> {
         let _log = crate::logging::start(self.deployment.log_level);
-        let files = PolicyFiles { policy: self.policy, overrides: self.overrides, default_limit: self.default_limit };
+        let files =
+            PolicyFiles { policy: self.policy, overrides: self.overrides, default_limit: self.default_limit };
         // Not left to clap, whose error would repeat a password in the URL.
         let upstream = Upstream::new(UpstreamUrl::parse(&self.upstream)?, self.upstream_http2)?;
         crate::server::block_on(async {

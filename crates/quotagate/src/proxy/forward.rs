@@ -52,7 +52,9 @@ pub(super) fn forward(
 /// Counts `Max-Forwards` down, and says whether the request ends here.
 fn is_last_hop<B>(request: &mut Request<B>) -> bool {
     let counts_hops = matches!(*request.method(), Method::OPTIONS | Method::TRACE);
-    let Some(field) = counts_hops.then(|| request.headers_mut().get_mut(MAX_FORWARDS)).flatten() else { return false };
+    let Some(field) = counts_hops.then(|| request.headers_mut().get_mut(MAX_FORWARDS)).flatten() else {
+        return false;
+    };
     match field.to_str().ok().and_then(|hops| hops.parse::<u64>().ok()) {
         Some(0) => return true,
         Some(hops) => *field = (hops - 1).into(),
@@ -65,11 +67,13 @@ fn is_last_hop<B>(request: &mut Request<B>) -> bool {
 fn address(request: &mut Request<Upload>, upstream: &Upstream, wishes: &Wishes) -> Result<bool, Problem> {
     let is_grpc = request.version() == Version::HTTP_2
         && request.headers().get(CONTENT_TYPE).is_some_and(|media| {
-            media.as_bytes().starts_with(b"application/grpc") && !media.as_bytes().starts_with(b"application/grpc-web")
+            media.as_bytes().starts_with(b"application/grpc")
+                && !media.as_bytes().starts_with(b"application/grpc-web")
         });
     let http2 = is_grpc || (upstream.always_http2 && wishes.upgrade.is_none());
     let target = |request: &Request<Upload>| {
-        let target = request.uri().path_and_query().filter(|target| !target.as_str().starts_with('?')).cloned();
+        let target =
+            request.uri().path_and_query().filter(|target| !target.as_str().starts_with('?')).cloned();
         // An absolute target may have an empty path.
         let rooted = || format!("/?{}", request.uri().query()?).parse().ok();
         target.or_else(rooted).unwrap_or(PathAndQuery::from_static("/"))
@@ -77,8 +81,10 @@ fn address(request: &mut Request<Upload>, upstream: &Upstream, wishes: &Wishes) 
     if http2 {
         let host = request.headers_mut().remove(HOST).unwrap_or_else(|| upstream.url.authority.clone());
         let scheme = if upstream.url.secure { Scheme::HTTPS } else { Scheme::HTTP };
-        let uri = Uri::builder().scheme(scheme).authority(host.as_bytes()).path_and_query(target(request)).build();
-        *request.uri_mut() = uri.map_err(|_| Problem::bad_request("The request's host and target make no URL."))?;
+        let uri =
+            Uri::builder().scheme(scheme).authority(host.as_bytes()).path_and_query(target(request)).build();
+        *request.uri_mut() =
+            uri.map_err(|_| Problem::bad_request("The request's host and target make no URL."))?;
         *request.version_mut() = Version::HTTP_2;
         return Ok(true);
     }
@@ -109,14 +115,19 @@ async fn overdue(progress: Option<&Progress>, timeout: Duration, stall_timeout: 
     let stage = loop {
         timer.as_mut().await;
         let Some((stage, since)) = progress.map(|progress| *progress.lock()) else { break Stage::Upstream };
-        let (due, now) = (since + if stage == Stage::Client { stall_timeout } else { timeout }, Instant::now());
+        let (due, now) =
+            (since + if stage == Stage::Client { stall_timeout } else { timeout }, Instant::now());
         if due <= now {
             break stage;
         }
         timer.as_mut().reset(due.min(now + step));
     };
     if stage == Stage::Client {
-        return closing(Problem::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", "The request's body stopped arriving."));
+        return closing(Problem::new(
+            StatusCode::REQUEST_TIMEOUT,
+            "request_timeout",
+            "The request's body stopped arriving.",
+        ));
     }
     warn_rarely!("the upstream did not answer within {timeout:?}");
     Problem::new(StatusCode::GATEWAY_TIMEOUT, "upstream_timeout", "The upstream did not answer in time.")

@@ -61,9 +61,11 @@ fn strip(headers: &mut HeaderMap, also: impl Fn(&str) -> bool) {
     let unwanted = |name: &&HeaderName| is_hop_by_hop(name.as_str()) || also(name.as_str());
     let mut names: SmallVec<[HeaderName; 4]> = headers.keys().filter(unwanted).cloned().collect();
     if names.contains(&CONNECTION) {
-        let named = tokens(headers.get_all(CONNECTION)).filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
+        let named =
+            tokens(headers.get_all(CONNECTION)).filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
         // Naming these away would change the framing, or hide the client.
-        let removable = |name: &HeaderName| name != HOST && name != CONTENT_LENGTH && !is_forwarding_field(name.as_str());
+        let removable =
+            |name: &HeaderName| name != HOST && name != CONTENT_LENGTH && !is_forwarding_field(name.as_str());
         names.extend(named.filter_map(|name| HeaderName::from_bytes(name).ok()).filter(removable));
     }
     for name in names {
@@ -108,7 +110,9 @@ pub(super) fn clean_request<B>(request: &mut Request<B>, sender: &Sender) -> Res
         unsupported("CONNECT is not supported.")
     } else if !known_coding {
         unsupported("The only transfer coding that is supported is chunked.")
-    } else if request.uri().path().starts_with('/') || (request.uri() == "*" && request.method() == Method::OPTIONS) {
+    } else if request.uri().path().starts_with('/')
+        || (request.uri() == "*" && request.method() == Method::OPTIONS)
+    {
         Ok(wishes)
     } else {
         Err(Problem::bad_request("The request's target is not a path."))
@@ -195,7 +199,10 @@ pub(super) fn clean_response<B>(response: &mut Response<B>, wishes: &Wishes) -> 
         headers.remove(CONTENT_LENGTH);
     }
     let agreed = wishes.upgrade.as_ref().filter(|offered| {
-        switched && tokens(headers.get_all(UPGRADE)).map(|chosen| chosen.eq_ignore_ascii_case(offered.as_bytes())).eq([true])
+        switched
+            && tokens(headers.get_all(UPGRADE))
+                .map(|chosen| chosen.eq_ignore_ascii_case(offered.as_bytes()))
+                .eq([true])
     });
     strip(headers, |_| false);
     match agreed {

@@ -29,7 +29,12 @@ pub(crate) struct Proxy {
 }
 
 impl Proxy {
-    pub(crate) fn new(gate: Arc<Gate>, upstream: Arc<Upstream>, scheme: &'static str, stall_timeout: Duration) -> Self {
+    pub(crate) fn new(
+        gate: Arc<Gate>,
+        upstream: Arc<Upstream>,
+        scheme: &'static str,
+        stall_timeout: Duration,
+    ) -> Self {
         Self { gate, pool: Pool::start(upstream), scheme: HeaderValue::from_static(scheme), stall_timeout }
     }
 }
@@ -45,13 +50,19 @@ impl Handler for Proxy {
     type Client = Client;
 
     fn connected(self: &Arc<Self>, peer: IpAddr) -> Client {
-        Client { proxy: Arc::clone(self), sender: Sender::new(peer, self.gate.trusts(peer), self.scheme.clone()) }
+        Client {
+            proxy: Arc::clone(self),
+            sender: Sender::new(peer, self.gate.trusts(peer), self.scheme.clone()),
+        }
     }
 
     async fn call(client: Arc<Client>, mut request: Request<Incoming>) -> Response<Self::Body> {
         // The gate must see what the upstream will see. A bad request is still counted, like any other.
         let checked = hygiene::clean_request(&mut request, &client.sender);
-        let upgrade = checked.as_ref().is_ok_and(|wishes| wishes.upgrade.is_some()).then(|| hyper::upgrade::on(&mut request));
+        let upgrade = checked
+            .as_ref()
+            .is_ok_and(|wishes| wishes.upgrade.is_some())
+            .then(|| hyper::upgrade::on(&mut request));
         let forward = |request, admission| forward::forward(Arc::clone(&client), request, checked, admission);
         let mut response = client.proxy.gate.handle(request, client.sender.address, forward).await;
         if let Some(upgrade) = upgrade {

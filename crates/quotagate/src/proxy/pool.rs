@@ -42,7 +42,10 @@ impl Pool {
         pool
     }
 
-    pub(super) async fn send_http1(self: &Arc<Self>, mut request: Request<Upload>) -> Result<Response<AnswerBody>, Failure> {
+    pub(super) async fn send_http1(
+        self: &Arc<Self>,
+        mut request: Request<Upload>,
+    ) -> Result<Response<AnswerBody>, Failure> {
         let mut reused = self.take_idle();
         loop {
             // The upstream may be closing a kept connection at this very moment.
@@ -53,7 +56,9 @@ impl Pool {
                 None => Box::pin(self.connect_http1()).await?,
             };
             let mut error = match sender.try_send_request(request).await {
-                Ok(response) => return Ok(response.map(|body| AnswerBody::new(body, Some((sender, Arc::clone(self)))))),
+                Ok(response) => {
+                    return Ok(response.map(|body| AnswerBody::new(body, Some((sender, Arc::clone(self))))));
+                }
                 Err(error) => error,
             };
             let unsent = error.take_message().filter(|_| was_kept);
@@ -62,7 +67,10 @@ impl Pool {
         }
     }
 
-    pub(super) async fn send_http2(&self, mut request: Request<Upload>) -> Result<Response<AnswerBody>, Failure> {
+    pub(super) async fn send_http2(
+        &self,
+        mut request: Request<Upload>,
+    ) -> Result<Response<AnswerBody>, Failure> {
         let mut again = true;
         loop {
             let spare = (again && is_repeatable(&request)).then(|| copy(&request));
@@ -85,7 +93,8 @@ impl Pool {
 
     async fn connect_http1(&self) -> Result<Http1, Failure> {
         let stream = TokioIo::new(self.upstream.connect(false).await.map_err(Failure::Unreachable)?);
-        let (sender, connection) = http1::Builder::new().writev(false).handshake(stream).await.map_err(Failure::Failed)?;
+        let (sender, connection) =
+            http1::Builder::new().writev(false).handshake(stream).await.map_err(Failure::Failed)?;
         tokio::spawn(connection.with_upgrades());
         Ok(sender)
     }
@@ -96,7 +105,8 @@ impl Pool {
             return Ok(sender.clone());
         }
         let stream = TokioIo::new(self.upstream.connect(true).await.map_err(Failure::Unreachable)?);
-        let (sender, connection) = http2::handshake(TokioExecutor::new(), stream).await.map_err(Failure::Failed)?;
+        let (sender, connection) =
+            http2::handshake(TokioExecutor::new(), stream).await.map_err(Failure::Failed)?;
         tokio::spawn(connection);
         Ok(kept.insert(sender).clone())
     }
@@ -138,7 +148,9 @@ impl AnswerBody {
 
 impl Drop for AnswerBody {
     fn drop(&mut self) {
-        if let Some((sender, pool)) = self.connection.take().filter(|(sender, _)| self.is_end_stream() && !sender.is_closed()) {
+        if let Some((sender, pool)) =
+            self.connection.take().filter(|(sender, _)| self.is_end_stream() && !sender.is_closed())
+        {
             pool.idle.lock().push((sender, true));
         }
     }
@@ -148,7 +160,10 @@ impl Body for AnswerBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let Some(body) = &mut self.body else { return Poll::Ready(None) };
         let frame = ready!(Pin::new(body).poll_frame(context));
         if frame.is_none() {

@@ -14,7 +14,8 @@ pub(super) fn open_if_switched<B>(client: OnUpgrade, response: &mut Response<B>)
     tokio::spawn(async move {
         if let Ok((client, upstream)) = tokio::try_join!(client, upstream) {
             // Either side may vanish; that is how tunnels end.
-            let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(upstream)).await;
+            let _ =
+                tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(upstream)).await;
         }
         drop(slots);
     });

@@ -40,7 +40,10 @@ impl Body for Upload {
     type Data = Bytes;
     type Error = hyper::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let Some((body, progress)) = &mut self.0 else { return Poll::Ready(None) };
         let mut frame = Pin::new(body).poll_frame(context);
         let stage = match &mut frame {
@@ -70,7 +73,8 @@ impl Body for Upload {
 
 /// Some servers merge trailers into the headers.
 fn drop_forged_trailers(trailers: &mut HeaderMap) {
-    let is_forged = |name: &str| super::hygiene::is_forwarding_field(name) || quotagate_tower::is_gateway_field(name);
+    let is_forged =
+        |name: &str| super::hygiene::is_forwarding_field(name) || quotagate_tower::is_gateway_field(name);
     for name in trailers.keys().filter(|name| is_forged(name.as_str())).cloned().collect::<Vec<_>>() {
         trailers.remove(name);
     }

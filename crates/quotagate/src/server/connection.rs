@@ -2,19 +2,20 @@
 
 use std::convert::Infallible;
 use std::future::poll_fn;
+use std::io;
 use std::net::IpAddr;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use hyper_util::server::conn::auto::Builder;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_rustls::TlsAcceptor;
+use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -24,101 +25,108 @@ use super::{Handler, Limits};
 
 const MAX_HEAD: u32 = 64 << 10;
 const MAX_STREAMS: u32 = 128;
-/// How long an idle HTTP/2 client has to acknowledge that the connection is closing.
+/// How long an idle client has to acknowledge that the connection is closing.
 const GOODBYE: Duration = Duration::from_secs(1);
 
 /// One port on one worker.
 pub(super) struct Port<H> {
-    handler: Arc<H>,
-    http: Builder<TokioExecutor>,
-    tls: Option<TlsAcceptor>,
-    limits: Limits,
-    draining: CancellationToken,
+    pub(super) handler: Arc<H>,
+    pub(super) tls: Option<TlsAcceptor>,
+    pub(super) limits: Limits,
+    pub(super) draining: CancellationToken,
 }
 
 impl<H: Handler> Port<H> {
-    pub(super) fn new(handler: H, tls: Option<TlsAcceptor>, limits: Limits, draining: CancellationToken) -> Self {
-        let mut http = Builder::new(TokioExecutor::new());
-        http.http1().max_header_size(MAX_HEAD as usize).header_read_timeout(None).writev(false);
-        http.http2().max_header_list_size(MAX_HEAD).max_concurrent_streams(MAX_STREAMS);
-        Self { handler: Arc::new(handler), http, tls, limits, draining }
-    }
-
     pub(super) async fn serve(self: Arc<Self>, stream: TcpStream, peer: IpAddr, open: TaskTrackerToken) {
         let activity = Arc::new(Activity::new(open));
         let first_head_by = Instant::now() + self.limits.head_timeout;
-        match &self.tls {
-            None => self.speak_http(stream, peer, activity, first_head_by).await,
-            // Boxed, so that plain connections do not carry the room for it.
-            Some(tls) => {
-                Box::pin(async {
-                    let handshake = self.draining.run_until_cancelled(timeout_at(first_head_by, tls.accept(stream)));
-                    if let Some(Ok(Ok(stream))) = handshake.await {
-                        self.speak_http(stream, peer, activity, first_head_by).await;
-                    }
-                })
-                .await;
-            }
-        }
-    }
+        let opening = timeout_at(first_head_by, self.open(stream, Arc::clone(&activity)));
+        let Some(Ok(Ok((socket, is_http2)))) = self.draining.run_until_cancelled(opening).await else {
+            return;
+        };
 
-    async fn speak_http<S>(&self, stream: S, peer: IpAddr, activity: Arc<Activity>, first_head_by: Instant)
-    where
-        S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    {
         let client = Arc::new(self.handler.connected(peer.to_canonical()));
         let service = service_fn(|request| {
             let (in_flight, client) = (activity.begin(&request), Arc::clone(&client));
-            async move { Ok::<_, Infallible>(H::call(client, request).await.map(|body| in_flight.with_body(body))) }
+            async move {
+                Ok::<_, Infallible>(H::call(client, request).await.map(|body| in_flight.with_body(body)))
+            }
         });
-        let socket = TokioIo::new(Socket::new(stream, Arc::clone(&activity)));
-        let mut connection = pin!(self.http.serve_connection_with_upgrades(socket, service));
+        if is_http2 {
+            let mut http = http2::Builder::new(TokioExecutor::new());
+            http.max_header_list_size(MAX_HEAD).max_concurrent_streams(MAX_STREAMS);
+            let mut connection = Box::pin(http.serve_connection(TokioIo::new(socket), service));
+            self.drive(connection.as_mut(), http2::Connection::graceful_shutdown, &activity, first_head_by)
+                .await;
+        } else {
+            let mut http = http1::Builder::new();
+            http.max_header_size(MAX_HEAD as usize).header_read_timeout(None).writev(false);
+            let connection = pin!(http.serve_connection(TokioIo::new(socket), service).with_upgrades());
+            self.drive(connection, http1::UpgradeableConnection::graceful_shutdown, &activity, first_head_by)
+                .await;
+        }
+    }
 
-        // One timer serves every phase. It is moved only when it would fire too late, so a busy
-        // connection hardly ever touches it.
+    /// Shakes hands, and finds out whether the client speaks HTTP/2.
+    async fn open(&self, stream: TcpStream, activity: Arc<Activity>) -> io::Result<(Socket, bool)> {
+        let stream = match &self.tls {
+            None => Either::Left(stream),
+            Some(tls) => Either::Right(Box::new(Box::pin(tls.accept(stream)).await?)),
+        };
+        let mut socket = Socket::new(stream, activity);
+        let is_http2 = socket.starts_with(b"PRI * HTTP/2").await?;
+        Ok((socket, is_http2))
+    }
+
+    /// Runs a connection until it ends or runs out of patience, and closes it gracefully when it has
+    /// been idle too long or the server drains.
+    async fn drive<C: Future>(
+        &self,
+        mut connection: Pin<&mut C>,
+        close: fn(Pin<&mut C>),
+        activity: &Activity,
+        first_head_by: Instant,
+    ) {
         let mut timer = pin!(sleep_until(first_head_by));
         let mut draining = pin!(self.draining.cancelled());
         let (mut state, mut deadline) = (activity.state(), Some(first_head_by));
-        let (mut closing, mut watching) = (false, false);
+        let mut closing = false;
         poll_fn(|context| {
-            loop {
-                if connection.as_mut().poll(context).is_ready() {
-                    return Poll::Ready(());
-                }
+            while connection.as_mut().poll(context).is_pending() {
                 let (phase, progress) = activity.state();
                 if (phase, progress) != std::mem::replace(&mut state, (phase, progress)) {
-                    deadline = self.patience(phase, closing).map(|patience| Instant::now() + patience);
+                    deadline = self.patience(phase).map(|patience| Instant::now() + patience);
                 }
-                // A task's waker never changes, so both need to be polled only until they have it.
-                let mut close = !closing && (!watching || self.draining.is_cancelled()) && draining.as_mut().poll(context).is_ready();
-                if let Some(deadline) = deadline.filter(|&at| !watching || timer.is_elapsed() || at < timer.deadline()) {
-                    timer.as_mut().reset(deadline);
-                    if deadline <= Instant::now() || timer.as_mut().poll(context).is_ready() {
-                        if closing || phase != Phase::Idle {
-                            return Poll::Ready(());
-                        }
-                        close = true;
+                // One timer serves every phase. It is moved only when it has fired or would fire too
+                // late, so a busy connection hardly ever touches it.
+                let expired = deadline.is_some_and(|deadline| {
+                    if deadline < timer.deadline() || (timer.is_elapsed() && deadline > timer.deadline()) {
+                        timer.as_mut().reset(deadline);
                     }
+                    timer.as_mut().poll(context).is_ready() && deadline <= timer.deadline()
+                });
+                if expired && (closing || phase != Phase::Idle) {
+                    break;
                 }
-                watching = true;
-                if !close {
+                if !expired && (closing || draining.as_mut().poll(context).is_pending()) {
                     return Poll::Pending;
                 }
                 closing = true;
-                connection.as_mut().graceful_shutdown();
-                state.1 = state.1.wrapping_sub(1);
+                close(connection.as_mut());
+                if expired {
+                    deadline = Some(Instant::now() + GOODBYE);
+                }
             }
+            Poll::Ready(())
         })
         .await;
     }
 
-    fn patience(&self, phase: Phase, closing: bool) -> Option<Duration> {
+    fn patience(&self, phase: Phase) -> Option<Duration> {
         match phase {
             Phase::Head => Some(self.limits.head_timeout),
             Phase::Busy => None,
             Phase::Sending => Some(self.limits.stall_timeout),
-            // While draining, the end of an answer may still be on its way to a slow reader.
-            Phase::Idle if closing && !self.draining.is_cancelled() => Some(GOODBYE),
             Phase::Idle => Some(self.limits.idle_timeout),
         }
     }

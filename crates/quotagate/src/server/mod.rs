@@ -36,7 +36,10 @@ pub(crate) trait Handler: Send + Sync + 'static {
 
     fn connected(self: &Arc<Self>, peer: IpAddr) -> Self::Client;
 
-    fn call(client: Arc<Self::Client>, request: Request<Incoming>) -> impl Future<Output = Response<Self::Body>> + Send;
+    fn call(
+        client: Arc<Self::Client>,
+        request: Request<Incoming>,
+    ) -> impl Future<Output = Response<Self::Body>> + Send;
 }
 
 /// How much of the server a client can hold, and for how long.
@@ -79,7 +82,8 @@ impl Server {
             });
             thread.map(|thread| (handle, thread))
         };
-        let workers = (0..count.get()).map(worker).collect::<Result<_, _>>().context("cannot start the workers")?;
+        let workers =
+            (0..count.get()).map(worker).collect::<Result<_, _>>().context("cannot start the workers")?;
         // A proxied connection takes two descriptors.
         let room = (raise_open_files_limit().saturating_sub(128) / 2).clamp(16, 50_000) as usize;
         let max_connections = limits.max_connections.map_or(room, NonZeroUsize::get);
@@ -96,7 +100,8 @@ impl Server {
     ) -> anyhow::Result<SocketAddr> {
         let port = |(worker, _): &(Handle, _)| {
             let _on_worker = worker.enter();
-            let port = Port::new(handler(), tls.clone(), self.limits, self.draining.child_token());
+            let (handler, draining) = (Arc::new(handler()), self.draining.child_token());
+            let port = Port { handler, tls: tls.clone(), limits: self.limits, draining };
             (worker.clone(), Arc::new(port))
         };
         let ports: Vec<_> = self.workers.iter().map(port).collect();
@@ -136,10 +141,17 @@ pub(crate) fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
 }
 
 /// Deals connections to the workers in turn.
-async fn accept<H: Handler>(listener: TcpListener, ports: Vec<(Handle, Arc<Port<H>>)>, open: TaskTracker, max: usize) {
+async fn accept<H: Handler>(
+    listener: TcpListener,
+    ports: Vec<(Handle, Arc<Port<H>>)>,
+    open: TaskTracker,
+    max: usize,
+) {
     for (position, (worker, port)) in ports.iter().enumerate().cycle() {
         match listener.accept().await {
-            Ok(_) if open.len() >= max => warn_rarely!("turning connections away: {max} are open; see --max-connections"),
+            Ok(_) if open.len() >= max => {
+                warn_rarely!("turning connections away: {max} are open; see --max-connections")
+            }
             Ok((stream, peer)) if position == 0 => {
                 worker.spawn(Arc::clone(port).serve(stream, peer.ip(), open.token()));
             }

@@ -28,13 +28,18 @@ pub(super) fn budget(node: &Node) -> Budget {
     budget.count = count(&table);
     budget.cost = table.get("cost").and_then(cost).unwrap_or(Cost::Units(1));
     let when_spent = [("refuse", WhenSpent::Refuse), ("shadow", WhenSpent::Shadow)];
-    budget.when_spent = table.get("when_spent").and_then(|node| node.choice(&when_spent)).unwrap_or(WhenSpent::Refuse);
+    budget.when_spent =
+        table.get("when_spent").and_then(|node| node.choice(&when_spent)).unwrap_or(WhenSpent::Refuse);
     budget.header_suffix = table.get("header_suffix").and_then(header_suffix);
 
     if budget.algorithm == Algorithm::Concurrent {
-        let clashes = [("count", budget.count != Count::Admitted), ("cost", !matches!(budget.cost, Cost::Units(_)))];
+        let clashes =
+            [("count", budget.count != Count::Admitted), ("cost", !matches!(budget.cost, Cost::Units(_)))];
         for node in clashes.into_iter().filter(|&(_, clash)| clash).filter_map(|(key, _)| table.get(key)) {
-            node.reject("a concurrent budget only counts requests in flight", "move this to a budget of its own");
+            node.reject(
+                "a concurrent budget only counts requests in flight",
+                "move this to a budget of its own",
+            );
         }
     }
     budget
@@ -73,7 +78,8 @@ fn algorithm(table: &Table) -> Algorithm {
         Algorithm::Concurrent,
     ];
     let choices = choices.map(|algorithm| (algorithm.name(), algorithm));
-    let Some(chosen) = table.get("algorithm").map_or(Some(Algorithm::Rolling), |node| node.choice(&choices)) else {
+    let Some(chosen) = table.get("algorithm").map_or(Some(Algorithm::Rolling), |node| node.choice(&choices))
+    else {
         return Algorithm::Calendar(Calendar::default());
     };
     only_with(table, "time_zone", "algorithm = \"calendar\"", matches!(chosen, Algorithm::Calendar(_)));
@@ -94,10 +100,16 @@ fn per(node: &Node, budget: &Budget) -> Per {
         require_item(node, &budget.scope);
     }
     if per.intersects(Per::ENDPOINT) && budget.scope.patterns.is_none() {
-        node.reject("an endpoint is the pattern that matched, and there is no `match`", "list the endpoints in `match`");
+        node.reject(
+            "an endpoint is the pattern that matched, and there is no `match`",
+            "list the endpoints in `match`",
+        );
     }
     if parts.contains(&Per::GLOBAL) && per != Per::GLOBAL {
-        node.reject("`global` is one counter for all, so it goes with nothing else", "for both, write two budgets");
+        node.reject(
+            "`global` is one counter for all, so it goes with nothing else",
+            "for both, write two budgets",
+        );
     }
     per
 }
@@ -107,7 +119,11 @@ fn count(table: &Table) -> Count {
         Some(list) => list.some_items().iter().filter_map(statuses).collect(),
         None => vec![200..=299],
     };
-    let choices = [("admitted", Count::Admitted), ("attempts", Count::Attempts), ("failures", Count::Failures(success))];
+    let choices = [
+        ("admitted", Count::Admitted),
+        ("attempts", Count::Attempts),
+        ("failures", Count::Failures(success)),
+    ];
     let count = table.get("count").and_then(|node| node.choice(&choices)).unwrap_or(Count::Admitted);
     only_with(table, "success", "count = \"failures\"", matches!(count, Count::Failures(_)));
     count

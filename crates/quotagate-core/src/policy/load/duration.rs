@@ -32,7 +32,9 @@ impl Length {
     pub(super) fn window(self) -> Result<Micros, Fault> {
         match self.exact()? {
             exact if exact.subsec_nanos() == 0 => Ok(exact.as_secs().cast_signed() * SECOND),
-            _ => Err(Fault::new("a window is a whole number of seconds", "scale the limit to \"1s\" or more")),
+            _ => {
+                Err(Fault::new("a window is a whole number of seconds", "scale the limit to \"1s\" or more"))
+            }
         }
     }
 }
@@ -44,9 +46,13 @@ pub(super) fn parse_length(text: &str) -> Result<Length, Fault> {
         return Err(fault("has no unit", &format!("for seconds, write \"{text}s\"")));
     }
     if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
-        return Err(fault("could mean minutes or months", "write \"1m\" for a minute or \"1 month\" for a month"));
+        return Err(fault(
+            "could mean minutes or months",
+            "write \"1m\" for a minute or \"1 month\" for a month",
+        ));
     }
-    let unreadable = || fault("is not a duration", "write one such as \"90s\", \"5 minutes\", \"1h30m\" or \"7d\"");
+    let unreadable =
+        || fault("is not a duration", "write one such as \"90s\", \"5 minutes\", \"1h30m\" or \"7d\"");
     // A comma would be read as a decimal point, which makes "1,000s" one second.
     let span = Some(text).filter(|text| !text.contains(',')).ok_or_else(unreadable)?;
     let span: Span = span.to_lowercase().parse().map_err(|_| unreadable())?;

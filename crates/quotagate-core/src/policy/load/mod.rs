@@ -121,12 +121,20 @@ fn ipv6_prefix(node: &Node) -> Option<u8> {
 /// An origin as a browser sends it: in lower case, and without a default port.
 fn origin(node: &Node) -> Option<String> {
     let text = node.text()?.trim().trim_end_matches('/').to_ascii_lowercase();
-    let default_port = match text.split_once("://") {
-        None if text == "*" => return Some(text),
-        Some((scheme, host)) if !host.is_empty() && !host.contains(['/', '*', '?', '#', '@', ' ', ',']) => {
-            if scheme == "https" { ":443" } else { ":80" }
-        }
-        _ => return node.fail(format!("{text:?} is not an origin"), "write \"https://app.example.com\", with no path or wildcard; \"*\" is any"),
-    };
+    let default_port =
+        match text.split_once("://") {
+            None if text == "*" => return Some(text),
+            Some((scheme, host))
+                if !host.is_empty() && !host.contains(['/', '*', '?', '#', '@', ' ', ',']) =>
+            {
+                if scheme == "https" { ":443" } else { ":80" }
+            }
+            _ => {
+                return node.fail(
+                    format!("{text:?} is not an origin"),
+                    "write \"https://app.example.com\", with no path or wildcard; \"*\" is any",
+                );
+            }
+        };
     Some(text.strip_suffix(default_port).unwrap_or(&text).to_owned())
 }

@@ -55,14 +55,16 @@ impl<'a> Node<'a> {
 
     /// A name that is safe in a header, a log and JSON as it is.
     pub(super) fn is_plain_name(name: &str) -> bool {
-        (1..=64).contains(&name.len()) && name.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.".contains(&c))
+        (1..=64).contains(&name.len())
+            && name.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.".contains(&c))
     }
 
     pub(super) fn figure(&self) -> Option<u64> {
         let number = match *self.value {
             Value::Integer(number) => u64::try_from(number).ok(),
             Value::Float(number) if number.fract() == 0.0 && number < 1e15 => {
-                return self.fail("this is not written as a whole number", "leave out the point and any separator");
+                return self
+                    .fail("this is not written as a whole number", "leave out the point and any separator");
             }
             _ => None,
         };
@@ -75,7 +77,9 @@ impl<'a> Node<'a> {
 
     pub(super) fn duration_text(&self) -> Option<&'a str> {
         match self.value {
-            Value::Integer(number) => self.fail(format!("{number} has no unit"), format!("for seconds, write \"{number}s\"")),
+            Value::Integer(number) => {
+                self.fail(format!("{number} has no unit"), format!("for seconds, write \"{number}s\""))
+            }
             _ => self.text(),
         }
     }
@@ -88,7 +92,10 @@ impl<'a> Node<'a> {
         let text = self.text()?;
         match choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim())) {
             Some((_, choice)) => Some(choice.clone()),
-            None => self.fail(format!("{text:?} is not a choice"), suggest(text, choices.iter().map(|choice| choice.0))),
+            None => self.fail(
+                format!("{text:?} is not a choice"),
+                suggest(text, choices.iter().map(|choice| choice.0)),
+            ),
         }
     }
 
@@ -118,7 +125,10 @@ impl<'a> Node<'a> {
     /// The members of a table whose keys the user chooses.
     pub(super) fn members(&self) -> Option<Vec<Self>> {
         let Value::Table(members) = self.value else {
-            return self.fail("this is not a table", "give it keys and values, in braces or under a [heading] in single brackets");
+            return self.fail(
+                "this is not a table",
+                "give it keys and values, in braces or under a [heading] in single brackets",
+            );
         };
         let mut seen = HashSet::new();
         let member = |(name, value): &'a (Spanned<String>, Spanned<Value>)| {

@@ -10,7 +10,8 @@ use crate::policy::Budget;
 use crate::time::SECOND;
 
 pub(super) fn apply(root: &Node, budgets: &mut [Budget]) -> Option<()> {
-    let positions: HashMap<String, usize> = budgets.iter().map(|budget| budget.name.clone()).zip(0..).collect();
+    let positions: HashMap<String, usize> =
+        budgets.iter().map(|budget| budget.name.clone()).zip(0..).collect();
     for entry in root.table(OVERRIDES)?.get("rateLimits")?.members()? {
         let table = entry.table(OVERRIDE);
         let field = |key| table.as_ref()?.get(key);

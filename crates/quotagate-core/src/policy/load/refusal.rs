@@ -16,9 +16,10 @@ pub(super) fn refusal(node: &Node) -> Option<Refusal> {
             .or_else(|| node.fail("this is not a media type", "write one such as \"application/json\""))
     });
     Some(match json(table.get("body")?)? {
-        Json::String(text) => {
-            Refusal::text(&text, content_type.unwrap_or(HeaderValue::from_static("text/plain; charset=utf-8")))
-        }
+        Json::String(text) => Refusal::text(
+            &text,
+            content_type.unwrap_or(HeaderValue::from_static("text/plain; charset=utf-8")),
+        ),
         body => Refusal::json(&body, content_type.unwrap_or(HeaderValue::from_static("application/json"))),
     })
 }
@@ -27,7 +28,10 @@ fn json(node: &Node) -> Option<Json> {
     Some(match node.value {
         Value::Text(text) => {
             for name in Refusal::unknown_placeholders(text) {
-                node.fail::<()>(format!("`{{{name}}}` is not a placeholder"), suggest(name, Refusal::placeholders()));
+                node.fail::<()>(
+                    format!("`{{{name}}}` is not a placeholder"),
+                    suggest(name, Refusal::placeholders()),
+                );
             }
             text.as_str().into()
         }
@@ -35,7 +39,9 @@ fn json(node: &Node) -> Option<Json> {
         Value::Float(number) => (*number).into(),
         Value::Boolean(flag) => (*flag).into(),
         Value::List(_) => node.items().iter().filter_map(json).collect(),
-        Value::Table(_) => node.members()?.iter().filter_map(|member| Some((member.name, json(member)?))).collect(),
+        Value::Table(_) => {
+            node.members()?.iter().filter_map(|member| Some((member.name, json(member)?))).collect()
+        }
         Value::Other => return node.fail("JSON has no such value", "put it in quotes"),
     })
 }

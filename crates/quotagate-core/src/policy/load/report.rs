@@ -81,11 +81,13 @@ impl<'a> Report<'a> {
         let Source { name, text } = self.source;
         let mut faults = self.faults.into_inner();
         faults.sort_by_key(|(span, _)| span.start);
-        let starts: Vec<usize> = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
+        let starts: Vec<usize> =
+            [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
         let render = |(span, fault): (Range<usize>, Fault)| {
             let number = starts.partition_point(|&start| start <= span.start);
             let start = starts[number - 1];
-            let line = text[start..starts.get(number).copied().unwrap_or(text.len())].trim_end_matches(['\r', '\n']);
+            let line =
+                text[start..starts.get(number).copied().unwrap_or(text.len())].trim_end_matches(['\r', '\n']);
             let within = |at: usize| line.floor_char_boundary(at.saturating_sub(start));
             let span = within(span.start)..within(span.end.max(span.start));
             let title = Level::ERROR.primary_title(&fault.what);

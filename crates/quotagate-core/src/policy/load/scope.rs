@@ -29,19 +29,23 @@ pub(super) fn patterns(items: &[Node]) -> Vec<Pattern> {
 
 /// Reports `setting` unless every pattern of the scope has an `{item}`.
 pub(super) fn require_item(setting: &Node, scope: &Scope) {
-    let what = match scope.patterns.as_deref().map(|all| all.iter().find(|one| one.position("item").is_none())) {
-        None => "there is no `match`, so no request has an item".to_owned(),
-        Some(Some(pattern)) => format!("{:?} has no `{{item}}`", pattern.text),
-        Some(None) => return,
-    };
+    let what =
+        match scope.patterns.as_deref().map(|all| all.iter().find(|one| one.position("item").is_none())) {
+            None => "there is no `match`, so no request has an item".to_owned(),
+            Some(Some(pattern)) => format!("{:?} has no `{{item}}`", pattern.text),
+            Some(None) => return,
+        };
     setting.reject(what, "name the item's segment in every pattern, as in \"/servers/{item}/players\"");
 }
 
 fn host(node: &Node) -> Option<String> {
     let text = node.text()?.trim().trim_end_matches('.').to_ascii_lowercase();
     let name = text.strip_prefix("*.").unwrap_or(&text);
-    let is_label = |label: &str| !label.is_empty() && label.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_".contains(&c));
-    let is_ipv6 = text.starts_with('[') && text.trim_matches(['[', ']']).parse::<std::net::Ipv6Addr>().is_ok();
+    let is_label = |label: &str| {
+        !label.is_empty() && label.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_".contains(&c))
+    };
+    let is_ipv6 =
+        text.starts_with('[') && text.trim_matches(['[', ']']).parse::<std::net::Ipv6Addr>().is_ok();
     if !name.split('.').all(is_label) && !is_ipv6 {
         let fix = "write \"api.example.com\" or \"*.example.com\" in ASCII, with no scheme, port or path";
         return node.fail(format!("{text:?} is not a host name"), fix);
@@ -51,7 +55,11 @@ fn host(node: &Node) -> Option<String> {
 
 fn networks(items: &[Node]) -> Vec<IpNet> {
     let fault = |what| Fault::new(what, "give each network as an item of its own");
-    items.iter().filter_map(|item| item.check(parse_networks(item.text()?).map_err(fault))).flatten().collect()
+    items
+        .iter()
+        .filter_map(|item| item.check(parse_networks(item.text()?).map_err(fault)))
+        .flatten()
+        .collect()
 }
 
 fn query_span(node: &Node) -> Option<QuerySpan> {

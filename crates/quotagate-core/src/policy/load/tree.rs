@@ -86,9 +86,11 @@ fn convert_json(raw: &RawValue, whole: &str, depth: usize) -> Spanned<Value> {
         }
         _ => match serde_json::from_str(raw.get()) {
             Ok(serde_json::Value::String(text)) => Value::Text(text),
-            Ok(serde_json::Value::Number(number)) => {
-                number.as_i64().map(Value::Integer).or(number.as_f64().map(Value::Float)).unwrap_or(Value::Other)
-            }
+            Ok(serde_json::Value::Number(number)) => number
+                .as_i64()
+                .map(Value::Integer)
+                .or(number.as_f64().map(Value::Float))
+                .unwrap_or(Value::Other),
             _ => Value::Other,
         },
     };

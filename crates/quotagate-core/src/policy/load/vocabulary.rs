@@ -118,7 +118,8 @@ pub(super) fn hint(name: &str, keys: &[Key]) -> String {
 
 /// The JSON Schema of a policy file, for editors.
 pub fn json_schema() -> String {
-    let mut schema = json!({ "$schema": "http://json-schema.org/draft-07/schema#", "title": "Quotagate policy" });
+    let mut schema =
+        json!({ "$schema": "http://json-schema.org/draft-07/schema#", "title": "Quotagate policy" });
     if let (Some(head), Value::Object(rest)) = (schema.as_object_mut(), Table(POLICY).schema()) {
         head.extend(rest);
     }
@@ -136,7 +137,9 @@ impl Shape {
             Choice(names) => json!({ "enum": names }),
             List(item) => json!({ "anyOf": [{ "type": "array", "items": item.schema() }, item.schema()] }),
             Named(member) => json!({ "type": "object", "additionalProperties": member.schema() }),
-            Either(shapes) => json!({ "anyOf": shapes.iter().map(|shape| shape.schema()).collect::<Value>() }),
+            Either(shapes) => {
+                json!({ "anyOf": shapes.iter().map(|shape| shape.schema()).collect::<Value>() })
+            }
             Table(keys) => {
                 let described = |key: &Key| {
                     let mut schema = key.shape.schema();

@@ -56,7 +56,6 @@ impl Certificate {
     }
 }
 
-#[allow(deprecated, reason = "ring has no post-quantum key exchange, which a loopback test does not need")]
 fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::ring::default_provider())
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }

@@ -1,0 +1,87 @@
+//! Reading and clearing a caller's counters.
+
+use std::net::IpAddr;
+
+use serde::Serialize;
+
+use crate::plan::{Claim, Mode, Party, Plan};
+use crate::policy::{Per, Policy, WhenSpent};
+use crate::subject::{Part, SubjectBytes, write_address};
+use crate::time::{SECOND, whole_seconds};
+
+/// How one counter stands.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Standing {
+    /// The budget's name.
+    pub budget: String,
+    /// Whose counter it is, such as `user "ada"`.
+    pub counter: String,
+    /// This caller's figure.
+    pub limit: u64,
+    /// The units spent.
+    pub used: u64,
+    /// The units left.
+    pub remaining: u64,
+    /// The budget's window.
+    pub window_seconds: u64,
+    /// The time until more units arrive.
+    pub reset_seconds: u64,
+    /// Whether the budget only records what it would refuse.
+    pub shadow: bool,
+}
+
+/// Whose counters to clear.
+#[derive(Clone, Copy, Debug)]
+pub enum Whose<'a> {
+    /// A user's, with those of their keys.
+    User(&'a str),
+    /// An address's, with those of its IPv6 network.
+    Address(IpAddr),
+    /// All.
+    Everyone,
+}
+
+impl Policy {
+    /// A plan that reads every counter that a party can meet, and spends nothing. Counters that need an
+    /// address or an item are left out unless one is given.
+    pub fn usage_plan(&self, party: Party, address: Option<IpAddr>, item: Option<&str>) -> Plan {
+        let mut matched = self.meet_every_budget(address, item);
+        matched.hits.retain(|hit| {
+            let per = self.budgets[hit.budget as usize].per.for_caller(party.caller());
+            (address.is_some() || !per.intersects(Per::ADDRESS))
+                && (item.is_some() || !per.intersects(Per::ITEM))
+        });
+        let mut plan = self.plan(&matched, party);
+        plan.claims.iter_mut().for_each(|claim| claim.mode = Mode::Peek);
+        plan
+    }
+
+    /// The figures of a plan that has been through a store.
+    pub fn standings(&self, plan: &Plan) -> Vec<Standing> {
+        let standing = |claim: &Claim| {
+            let budget = self.budget_of(claim);
+            Standing {
+                budget: budget.name.clone(),
+                counter: plan.subject(claim).to_string(),
+                limit: claim.limit,
+                used: claim.used,
+                remaining: claim.remaining(),
+                window_seconds: (budget.window / SECOND).unsigned_abs(),
+                reset_seconds: whole_seconds(claim.reset),
+                shadow: budget.when_spent == WhenSpent::Shadow,
+            }
+        };
+        plan.claims.iter().map(standing).collect()
+    }
+
+    /// The bytes that every subject of these counters starts with.
+    pub fn subject_prefix(&self, whose: Whose) -> Vec<u8> {
+        let mut prefix = SubjectBytes::new();
+        match whose {
+            Whose::User(user) => Part::User.write(user.as_bytes(), &mut prefix),
+            Whose::Address(address) => write_address(Some(address), self.ipv6_prefix, &mut prefix),
+            Whose::Everyone => {}
+        }
+        prefix.into_vec()
+    }
+}
