@@ -131,6 +131,8 @@ pub struct Budget {
     pub cost: Cost,
     /// What happens when it is spent.
     pub when_spent: WhenSpent,
+    /// Whether it is counted in the database.
+    pub durable: bool,
     pub(crate) scope: Scope,
     pub(crate) header_suffix: Option<String>,
     pub(crate) headers: BudgetHeaders,
@@ -154,6 +156,7 @@ impl Budget {
             count: Count::Admitted,
             cost: Cost::Units(1),
             when_spent: WhenSpent::Refuse,
+            durable: false,
             scope: Scope::default(),
             header_suffix: None,
             headers: BudgetHeaders::default(),

@@ -29,6 +29,7 @@ pub struct Policy {
     pub(crate) cors_origins: Vec<String>,
     /// The value of `Access-Control-Expose-Headers`.
     pub(crate) exposed: HeaderValue,
+    key_caps: (u32, u32),
 }
 
 impl Policy {
@@ -41,6 +42,11 @@ impl Policy {
     #[inline]
     pub fn budget_of(&self, claim: &Claim) -> &Budget {
         &self.budgets[claim.budget as usize]
+    }
+
+    /// The most live keys on one item, and the most that the account page lets one user have.
+    pub fn key_caps(&self) -> (u32, u32) {
+        self.key_caps
     }
 
     pub(crate) fn default_budget(&self) -> u32 {

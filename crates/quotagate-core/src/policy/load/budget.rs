@@ -11,7 +11,7 @@ use super::scope::{require_item, scope};
 use super::tree::Value;
 use super::vocabulary::{BUDGET, COST, DEFAULT_BUDGET};
 use crate::counting::{Algorithm, Calendar};
-use crate::policy::{Budget, Cost, Count, Per, WhenSpent};
+use crate::policy::{Budget, Cost, Count, Per, WhenSpent, Who};
 use crate::time::{DAY, SECOND};
 
 /// Always gives a budget, so that the overrides can be checked against its name.
@@ -31,7 +31,14 @@ pub(super) fn budget(node: &Node) -> Budget {
     budget.when_spent =
         table.get("when_spent").and_then(|node| node.choice(&when_spent)).unwrap_or(WhenSpent::Refuse);
     budget.header_suffix = table.get("header_suffix").and_then(header_suffix);
+    budget.durable = table.get("durable").and_then(Node::flag).unwrap_or(false);
+    set_callers(&mut budget, &table);
 
+    if let Some(node) =
+        table.get("durable").filter(|_| budget.durable && budget.algorithm == Algorithm::Concurrent)
+    {
+        node.reject("requests in flight end with their node, so there is nothing to keep", "remove this key");
+    }
     if budget.algorithm == Algorithm::Concurrent {
         let clashes =
             [("count", budget.count != Count::Admitted), ("cost", !matches!(budget.cost, Cost::Units(_)))];
@@ -43,6 +50,29 @@ pub(super) fn budget(node: &Node) -> Budget {
         }
     }
     budget
+}
+
+/// Reads whom the budget is for, and their figures.
+fn set_callers(budget: &mut Budget, table: &Table) {
+    let choices = [("anonymous", Who::Anonymous), ("signed-in", Who::SignedIn)];
+    budget.who = table.get("who").and_then(|node| node.choice(&choices));
+    budget.roles = table.get("roles").map(role_figures).unwrap_or_default();
+    budget.key_default = table.get("key_default").and_then(Node::figure);
+
+    let for_callers = ["roles", "key_default"].into_iter().filter_map(|key| table.get(key));
+    for node in for_callers.filter(|_| budget.who == Some(Who::Anonymous)) {
+        node.reject("anonymous callers have no role and no key", "remove this key, or change `who`");
+    }
+    only_with(table, "key_default", "per = \"key\"", budget.per.intersects(Per::KEY));
+    let above = table.get("limit").is_some() && budget.key_default > Some(budget.limit);
+    if let Some(node) = table.get("key_default").filter(|_| above) {
+        node.reject("this is above `limit`, the ceiling on every key's figure", "lower it, or raise `limit`");
+    }
+}
+
+pub(super) fn role_figures(node: &Node) -> Vec<(String, u64)> {
+    let roles = node.members().unwrap_or_default();
+    roles.iter().filter_map(|role| Some((role.name.to_owned(), role.figure()?))).collect()
 }
 
 pub(super) fn retune_default(node: &Node, budget: &mut Budget) {

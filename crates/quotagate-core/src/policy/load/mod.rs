@@ -92,7 +92,14 @@ fn read(table: &Table) -> Policy {
         refusal: table.get("refusal").and_then(refusal::refusal).unwrap_or_else(Refusal::problem),
         ipv6_prefix: table.get("ipv6_prefix").and_then(ipv6_prefix).unwrap_or(56),
         cors_origins: table.list("cors_origins").iter().filter_map(origin).collect(),
+        key_caps: key_caps(table),
     }
+}
+
+fn key_caps(table: &Table) -> (u32, u32) {
+    let keys = table.get("keys").and_then(|node| node.table(vocabulary::KEYS));
+    let cap = |name| Some(u32::try_from(keys.as_ref()?.get(name)?.figure()?).unwrap_or(u32::MAX));
+    (cap("max_per_item").unwrap_or(10), cap("max_per_user").unwrap_or(10))
 }
 
 fn exempt(table: &Table) -> Vec<Pattern> {

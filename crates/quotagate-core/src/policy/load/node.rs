@@ -75,6 +75,13 @@ impl<'a> Node<'a> {
         }
     }
 
+    pub(super) fn flag(&self) -> Option<bool> {
+        match self.value {
+            Value::Boolean(flag) => Some(*flag),
+            _ => self.fail("this is not true or false", "write one of the two, without quotes"),
+        }
+    }
+
     pub(super) fn duration_text(&self) -> Option<&'a str> {
         match self.value {
             Value::Integer(number) => {

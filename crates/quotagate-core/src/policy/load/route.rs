@@ -1,16 +1,41 @@
 //! Reading a `[[route]]`.
 
 use super::node::Node;
-use super::scope::scope;
+use super::scope::{require_item, scope};
 use super::vocabulary::ROUTE;
-use crate::policy::Route;
+use crate::policy::{Auth, Route};
+
+const AUTH: [(&str, Auth); 4] = [
+    ("optional", Auth::Optional),
+    ("required", Auth::Required),
+    ("item-key", Auth::ItemKey),
+    ("ignore", Auth::Ignore),
+];
 
 pub(super) fn route(node: &Node) -> Option<Route> {
     let table = node.table(ROUTE)?;
     table.get("match").map(Node::some_items);
-    Some(Route {
+    let route = Route {
         scope: scope(&table),
+        auth: table.get("auth").and_then(|node| node.choice(&AUTH)),
+        scopes: table.list("scopes").iter().filter_map(scope_name).collect(),
         timeout: table.get("timeout").and_then(Node::duration),
-        ..Route::default()
-    })
+    };
+    match (table.get("auth"), route.auth) {
+        (Some(node), Some(Auth::ItemKey)) => require_item(node, &route.scope),
+        (Some(node), Some(Auth::Ignore | Auth::Optional)) if !route.scopes.is_empty() => {
+            node.reject("only a caller who has signed in can have `scopes`", "remove one of the two keys");
+        }
+        _ => {}
+    }
+    Some(route)
+}
+
+/// A scope as RFC 6749 has it, but without the comma, which separates scopes in a header.
+fn scope_name(node: &Node) -> Option<String> {
+    match node.text()?.trim() {
+        name if name.bytes().all(|c| c.is_ascii_graphic() && !b"\"\\,".contains(&c)) => Some(name.to_owned()),
+        name => node
+            .fail(format!("{name:?} is not one scope"), "list each by itself, as in [\"read\", \"write\"]"),
+    }
 }

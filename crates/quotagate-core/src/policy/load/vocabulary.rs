@@ -17,6 +17,7 @@ pub(super) struct Key {
 enum Shape {
     Text,
     Figure,
+    Flag,
     Duration,
     Anything,
     Choice(&'static [&'static str]),
@@ -27,7 +28,7 @@ enum Shape {
     Named(&'static Shape),
     Either(&'static [Shape]),
 }
-use Shape::{Anything, Choice, Duration, Either, Figure, List, Named, Table, Text};
+use Shape::{Anything, Choice, Duration, Either, Figure, Flag, List, Named, Table, Text};
 
 const fn key(name: &'static str, shape: Shape, help: &'static str) -> Key {
     Key { name, required: None, shape, help }
@@ -49,6 +50,7 @@ mod keys {
         key("ipv6_prefix", Figure, "IPv6 addresses share a counter per network of this length. Default: 56."),
         key("cors_origins", List(&Text), "Origins whose scripts may read the gateway's answers and the limit headers."),
         key("refusal", Table(REFUSAL), "Replaces the body of a 429."),
+        key("keys", Table(KEYS), "Caps on the number of API keys."),
         key("budget", Named(&Table(BUDGET)), "The budgets, by name."),
         key("route", List(&Table(ROUTE)), "Settings for the requests that match."),
     ];
@@ -66,6 +68,9 @@ mod keys {
         MATCH,
         EXCEPT,
         HOSTS,
+        key("who", Choice(&["anonymous", "signed-in"]), "The callers that the budget is narrowed to. Default: both."),
+        key("roles", Named(&Figure), "Figures that replace the limit, by role. The highest of a user's roles wins."),
+        key("key_default", Figure, "Gives each key a figure of its own, by default this one. The limit is its ceiling."),
         key("addresses", List(&Text), "Networks that the budget is narrowed to."),
         key("except_addresses", List(&Text), "Networks that are left out."),
         key("query_span", Table(QUERY_SPAN), "Applies only if two query parameters lie far apart in time."),
@@ -76,6 +81,7 @@ mod keys {
         key("success", List(&Either(&[Figure, Text])), "With failures: statuses that are given back. Default: \"2xx\"."),
         key("cost", Either(&[Figure, Table(COST)]), "What a request costs. Default: 1."),
         key("when_spent", Choice(&["refuse", "shadow"]), "What a spent budget does. Default: refuse."),
+        key("durable", Flag, "Counts in the database, before the request goes on. Default: false."),
         key("header_suffix", Text, "Gives the budget x-ratelimit headers of its own, such as x-ratelimit-limit-day."),
     ];
 
@@ -95,7 +101,14 @@ mod keys {
         MATCH,
         EXCEPT,
         HOSTS,
+        key("auth", Choice(&["optional", "required", "item-key", "ignore"]), "The sign-in that is needed. Default: optional."),
+        key("scopes", List(&Text), "Scopes that the caller needs, all of them. Implies auth = \"required\"."),
         key("timeout", Duration, "How long the upstream may take to start its answer. Default: 60s."),
+    ];
+
+    pub(in super::super) const KEYS: &[Key] = &[
+        key("max_per_item", Figure, "The most live keys that are tied to one item. Default: 10."),
+        key("max_per_user", Figure, "The most live keys that the account page lets a user have. Default: 10."),
     ];
 
     pub(in super::super) const REFUSAL: &[Key] = &[
@@ -132,6 +145,7 @@ impl Shape {
         match self {
             Text => json!({ "type": "string" }),
             Figure => json!({ "type": "integer", "minimum": 1, "maximum": MAX_FIGURE }),
+            Flag => json!({ "type": "boolean" }),
             Duration => json!({ "type": "string", "pattern": "[0-9] *[A-Za-z]" }),
             Anything => json!({}),
             Choice(names) => json!({ "enum": names }),
