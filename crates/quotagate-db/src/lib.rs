@@ -21,6 +21,7 @@ mod audit;
 mod counter;
 mod database;
 mod directory;
+mod durable;
 mod error;
 mod folder;
 mod migrate;
@@ -35,5 +36,6 @@ pub use directory::{
     Caller, Directory, IssuedKey, KEY_PREFIX, Key, KeyCaps, KeyFilter, KeyUpdate, NewKey, Rejection, Reset,
     User, UserUpdate,
 };
+pub use durable::{CountRow, LockedCounts};
 pub use error::{Error, Result};
 pub use page::{Page, Paging};

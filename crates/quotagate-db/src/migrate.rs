@@ -12,6 +12,9 @@ struct Migration {
 const MIGRATIONS: &[Migration] = &[Migration {
     statements: include_str!("../migrations/1.sql"),
     postgres_tuning: include_str!("../migrations/1.postgres.sql"),
+}, Migration {
+    statements: include_str!("../migrations/2.sql"),
+    postgres_tuning: include_str!("../migrations/2.postgres.sql"),
 }];
 
 /// The bytes of "quotagat".

@@ -128,8 +128,16 @@ impl Session {
         Ok(self)
     }
 
-    pub(crate) async fn commit(mut self) -> Result<()> {
-        self.run("COMMIT").await?;
+    pub(crate) async fn commit(self) -> Result<()> {
+        self.end("COMMIT").await
+    }
+
+    pub(crate) async fn roll_back(self) -> Result<()> {
+        self.end("ROLLBACK").await
+    }
+
+    async fn end(mut self, sql: &str) -> Result<()> {
+        self.run(sql).await?;
         self.in_transaction = false;
         Ok(())
     }

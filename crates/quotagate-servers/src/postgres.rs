@@ -11,6 +11,8 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 use tempfile::TempDir;
 
+use crate::output;
+
 const INSTALLED: &str = "/usr/lib/postgresql";
 /// The user and group `nobody`, because PostgreSQL refuses to run as root.
 const NOBODY: u32 = 65534;
@@ -77,10 +79,8 @@ impl Postgres {
 
     /// Restarts the server with TLS, and returns the file of its self-signed certificate.
     pub fn enable_tls(&mut self) -> io::Result<PathBuf> {
-        let arguments = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=scratch \
-                         -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE \
-                         -keyout data/server.key -out data/server.crt";
-        output(self.command("/usr/bin/openssl").args(arguments.split(' ')))?;
+        let mut openssl = self.command("/usr/bin/openssl");
+        output(openssl.current_dir(self.folder.path().join("data")).args(crate::SELF_SIGNED.split(' ')))?;
         self.query(&self.url("postgres"), "ALTER SYSTEM SET ssl = on")?;
         self.start_again()?;
         Ok(self.folder.path().join("data/server.crt"))
@@ -176,16 +176,4 @@ fn programs() -> io::Result<PathBuf> {
         .max()
         .map(folder)
         .ok_or_else(|| io::Error::other(format!("no server in {INSTALLED}; install the package postgresql")))
-}
-
-fn output(command: &mut Command) -> io::Result<String> {
-    let output = command.output()?;
-    if !output.status.success() {
-        let program = command.get_program().display();
-        return Err(io::Error::other(format!(
-            "{program} failed: {}",
-            String::from_utf8_lossy(&output.stderr)
-        )));
-    }
-    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }

@@ -1,0 +1,230 @@
+//! One request through both gates: this node's memory, and then the stores.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use quotagate_core::{Algorithm, Backend, Claim, Counters, Mode, Now, Plan, Policy};
+use smallvec::{SmallVec, smallvec};
+
+use super::job::{Outcome, Purpose};
+use super::{AllSent, Stores};
+use crate::receipt::{holds_slot, is_open};
+
+/// What the stores said, in the order of a plan's claims.
+type Answers = SmallVec<[Option<Claim>; 4]>;
+
+pub(crate) struct Charged {
+    pub(crate) backend: Backend,
+    /// The claims as the stores hold them, if there may be something to settle.
+    pub(crate) booked: Option<Plan>,
+}
+
+/// A plan that memory has charged. If its caller hangs up while a store is asked, its slots go back.
+struct Passage<'a> {
+    counters: &'a Counters,
+    policy: &'a Arc<Policy>,
+    plan: &'a mut Plan,
+    now: Now,
+    is_waiting: bool,
+}
+
+impl Drop for Passage<'_> {
+    fn drop(&mut self) {
+        if self.is_waiting {
+            self.counters.refund(self.policy, self.plan, self.now, |claim| holds_slot(self.policy.budget_of(claim)));
+        }
+    }
+}
+
+impl Stores {
+    pub(crate) async fn charge(&self, counters: &Counters, policy: &Arc<Policy>, plan: &mut Plan, now: Now) -> Charged {
+        let recalled = self.recall(policy, plan, now);
+        let mut passage = Passage { counters, policy, plan, now, is_waiting: true };
+        passage.charge_memory(&recalled);
+        let plan = &*passage.plan;
+
+        // A refusal by memory is put to the stores too, since only they know the whole wait, and
+        // `attempts` budgets count there. But once that has been done, it is not repeated for a second.
+        let refuses = |at: usize, claim: &Claim| is_refusal(claim) || recalled[at].as_ref().is_some_and(is_refusal);
+        let refusing = || plan.claims.iter().enumerate().filter(|&(at, claim)| refuses(at, claim));
+        let refused = refusing().next().is_some();
+        let is_settled = refusing().any(|(at, claim)| {
+            recalled[at].is_some() || claim.cost > claim.capacity || self.home(policy.budget_of(claim)).is_none()
+        });
+        let mut asked = plan.clone();
+        asked.claims.iter_mut().for_each(limit_to_memory);
+        let is_asked = |at: usize, _: &Claim| !is_settled || plan.claims[at].granted > 0;
+
+        let deadline = self.deadline();
+        let mut answers: Answers = smallvec![None; plan.claims.len()];
+        let (mut has_failed, mut unsent) = (false, SmallVec::<[usize; 4]>::new());
+        for mut sent in self.send(policy, &asked, (Purpose::Ask, refused), is_asked) {
+            match sent.answer(deadline).await {
+                Ok(claims) => sent.positions.iter().zip(claims).for_each(|(&at, claim)| answers[at] = Some(claim)),
+                Err(outcome) => {
+                    has_failed = true;
+                    self.count_fallback(policy, &plan.claims[sent.positions[0]]);
+                    unsent.extend(sent.positions.into_iter().filter(|_| outcome == Outcome::NotRun));
+                }
+            }
+        }
+
+        let admitted = !refused && !answers.iter().flatten().any(is_refusal);
+        passage.give_back(&answers, admitted);
+        let booked = if admitted { booking(policy, passage.plan, &answers) } else { None };
+        if !admitted {
+            let given_back = self.give_back(&passage, &mut answers);
+            for mut sent in given_back {
+                let _ = sent.answer(deadline).await;
+            }
+        }
+        self.catch_up(policy, passage.plan, &unsent);
+        passage.merge(&answers, &recalled);
+        passage.is_waiting = false;
+        let backend = if has_failed { Backend::Fallback } else { self.backend(policy, passage.plan, is_settled) };
+        Charged { backend, booked }
+    }
+
+    fn recall(&self, policy: &Policy, plan: &Plan, now: Now) -> Answers {
+        let recall = |claim: &Claim| {
+            let budget = policy.budget_of(claim);
+            let link = self.home(budget).filter(|_| claim.can_refuse())?;
+            self.refusals.recall(budget, plan.subject(claim), claim, now.steady, link.health.is_up())
+        };
+        plan.claims.iter().map(recall).collect()
+    }
+
+    /// After a refusal: undoes what other groups granted, and remembers how the counters stand.
+    fn give_back(&self, passage: &Passage, answers: &mut Answers) -> AllSent {
+        let Passage { policy, plan, now, .. } = passage;
+        let mut refund = (*plan).clone();
+        for (undone, answer) in refund.claims.iter_mut().zip(answers) {
+            let (mode, subject) = (std::mem::replace(&mut undone.mode, Mode::Peek), plan.subject(undone));
+            undone.granted = 0;
+            let Some(answer) = answer else { continue };
+            if needs_admission(mode) {
+                (undone.granted, undone.stamp) = (std::mem::take(&mut answer.granted), answer.stamp);
+                answer.used = answer.used.saturating_sub(undone.granted);
+            }
+            if answer.can_refuse() {
+                self.refusals.remember(policy.budget_of(answer), subject, *answer, now.steady);
+            }
+        }
+        self.send(policy, &refund, (Purpose::Settle, false), |_, claim| claim.granted > 0)
+    }
+
+    /// Durable charges that an outage kept from the database follow when it is back. Those that may
+    /// yet be refunded do not, since the refund could not name them.
+    fn catch_up(&self, policy: &Arc<Policy>, plan: &Plan, unsent: &[usize]) {
+        if !unsent.is_empty() {
+            let is_owed = |at, claim: &Claim| {
+                let budget = policy.budget_of(claim);
+                unsent.contains(&at) && budget.durable && !is_open(budget, claim) && claim.cost > 0
+            };
+            let mut owed = plan.clone();
+            for claim in &mut owed.claims {
+                (claim.cost, claim.mode) = (std::mem::take(&mut claim.granted), Mode::Overdraw);
+            }
+            self.send(policy, &owed, (Purpose::Settle, false), is_owed);
+        }
+    }
+
+    fn count_fallback(&self, policy: &Policy, claim: &Claim) {
+        self.home(policy.budget_of(claim)).inspect(|link| _ = link.health.fallbacks.fetch_add(1, Relaxed));
+    }
+
+    /// Where a request was counted, given that no store failed it. One that memory settled asked none.
+    fn backend(&self, policy: &Policy, plan: &Plan, is_settled: bool) -> Backend {
+        let homes = || plan.claims.iter().filter_map(|claim| self.home(policy.budget_of(claim)));
+        if is_settled && homes().any(|link| !link.lane().is_up()) {
+            return Backend::Fallback;
+        }
+        homes().map(|link| link.health.backend).max().unwrap_or_default()
+    }
+}
+
+fn booking(policy: &Policy, plan: &Plan, answers: &Answers) -> Option<Plan> {
+    plan.claims.iter().any(|claim| is_open(policy.budget_of(claim), claim)).then(|| {
+        let mut booked = plan.clone();
+        for (claim, answer) in booked.claims.iter_mut().zip(answers) {
+            // The cost is what a lease renews, whether the store holds it yet or not.
+            claim.cost = claim.granted;
+            (claim.granted, claim.stamp) = answer.map_or((0, 0), |answer| (answer.granted, answer.stamp));
+        }
+        booked
+    })
+}
+
+impl Passage<'_> {
+    fn charge_memory(&mut self, recalled: &Answers) {
+        if !recalled.iter().flatten().any(is_refusal) {
+            return self.counters.charge(self.policy, self.plan, self.now);
+        }
+        // An `attempts` budget that is known to be spent is not charged here either.
+        let spent = |(_, known): &(&mut Claim, &Option<Claim>)| known.as_ref().is_some_and(is_refusal);
+        self.plan.claims.iter_mut().zip(recalled).filter(spent).for_each(|(claim, _)| claim.mode = Mode::Enforce);
+        self.counters.charge_refused(self.policy, self.plan, self.now);
+    }
+
+    /// Gives back to memory what the stores did not grant.
+    fn give_back(&mut self, answers: &Answers, admitted: bool) {
+        let excess = |claim: &Claim, answer: &Option<Claim>| match answer {
+            _ if !admitted && needs_admission(claim.mode) => claim.granted,
+            Some(answer) => claim.granted.saturating_sub(answer.granted),
+            None => 0,
+        };
+        if self.plan.claims.iter().zip(answers).all(|(claim, answer)| excess(claim, answer) == 0) {
+            return;
+        }
+        let mut refund = self.plan.clone();
+        for ((claim, answer), undone) in self.plan.claims.iter_mut().zip(answers).zip(&mut refund.claims) {
+            undone.granted = excess(claim, answer);
+            claim.granted -= undone.granted;
+            claim.used = claim.used.saturating_sub(undone.granted);
+        }
+        self.counters.refund(self.policy, &mut refund, self.now, |_| true);
+    }
+
+    /// Leaves in each claim the stricter of memory's figures and the store's.
+    fn merge(&mut self, answers: &Answers, recalled: &Answers) {
+        let mut ends_sooner = false;
+        for ((claim, answer), recalled) in self.plan.claims.iter_mut().zip(answers).zip(recalled) {
+            let Some(theirs) = answer.or(*recalled) else { continue };
+            // A window that another node opened ends before the one that this node opened for it.
+            let algorithm = &self.policy.budget_of(claim).algorithm;
+            if matches!(algorithm, Algorithm::Fixed | Algorithm::Calendar(_))
+                && (1..claim.reset).contains(&theirs.reset)
+            {
+                (claim.reset, ends_sooner) = (theirs.reset, true);
+            }
+            if claim.blocks() && theirs.blocks() {
+                claim.reset = claim.reset.max(theirs.reset);
+            } else if theirs.used >= claim.used {
+                claim.reset = theirs.reset;
+            }
+            claim.used = claim.used.max(theirs.used);
+            claim.fits &= theirs.fits;
+        }
+        if ends_sooner {
+            self.counters.end_windows_at_reset(self.policy, self.plan, self.now);
+        }
+    }
+}
+
+/// Turns a claim that memory has charged into one for a store, which must grant no more than memory did.
+fn limit_to_memory(claim: &mut Claim) {
+    match (claim.mode, std::mem::take(&mut claim.granted)) {
+        (Mode::Attempt, 0) => claim.mode = Mode::Enforce,
+        (Mode::Observe | Mode::Partial, 0) => claim.mode = Mode::Peek,
+        (Mode::Partial, granted) => claim.cost = granted,
+        _ => {}
+    }
+}
+
+fn is_refusal(claim: &Claim) -> bool {
+    claim.can_refuse() && !claim.fits
+}
+
+fn needs_admission(mode: Mode) -> bool {
+    matches!(mode, Mode::Enforce | Mode::Observe | Mode::Partial)
+}

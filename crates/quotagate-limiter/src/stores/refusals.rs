@@ -1,0 +1,86 @@
+//! What the stores said of the counters of requests that were refused.
+
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+
+use quick_cache::sync::Cache;
+use quotagate_core::{Algorithm, Budget, Claim, Micros, SECOND, Subject};
+use smallvec::SmallVec;
+
+/// Beyond this many, those that are met least often are forgotten, and the store is asked again.
+const COUNTERS: usize = 100_000;
+/// How long a store that is up goes unasked.
+const FRESH: Micros = SECOND;
+
+pub(super) struct Refusals {
+    /// The store's answer, and when it came.
+    answers: Cache<Box<[u8]>, (Claim, Micros)>,
+    latest: AtomicI64,
+}
+
+impl Refusals {
+    pub(super) fn new() -> Self {
+        Self { answers: Cache::new(COUNTERS), latest: Micros::MIN.into() }
+    }
+
+    pub(super) fn remember(&self, budget: &Budget, subject: Subject, answer: Claim, now: Micros) {
+        self.answers.insert(key(budget, subject)[..].into(), (answer, now));
+        self.latest.fetch_max(now, Relaxed);
+    }
+
+    /// What the store would say to `claim`, if that is known. `is_up` is whether it could be asked.
+    pub(super) fn recall(
+        &self,
+        budget: &Budget,
+        subject: Subject,
+        claim: &Claim,
+        now: Micros,
+        is_up: bool,
+    ) -> Option<Claim> {
+        if is_up && self.latest.load(Relaxed) + FRESH <= now {
+            return None;
+        }
+        let (answer, then) = self.answers.get(&key(budget, subject)[..])?;
+        let age = (now - then).max(0);
+        let holds = if answer.blocks() { age < answer.reset && (age < FRESH || !is_up) } else { age < FRESH };
+        if !holds || answer.limit != claim.limit {
+            return None;
+        }
+        let mut known = Claim { cost: claim.cost, mode: claim.mode, granted: 0, reset: answer.reset - age, ..answer };
+        known.fits = !known.blocks();
+        if !known.fits {
+            // The store named the wait for one cost. That of a lower one may be over already.
+            let extra = claim.cost.checked_sub(answer.cost).filter(|_| answer.blocks())?;
+            known.reset += extra_wait(budget, &answer, extra);
+        }
+        known.reset = known.reset.max(0);
+        Some(known)
+    }
+
+    pub(super) fn forget(&self, budget: &Budget, subject: Subject) {
+        if self.latest.load(Relaxed) != Micros::MIN {
+            self.answers.remove(&key(budget, subject)[..]);
+        }
+    }
+
+    /// Forgets the subjects that start with `prefix`.
+    pub(super) fn clear(&self, prefix: &[u8]) {
+        self.answers.retain(|key, _| !key.starts_with(prefix));
+    }
+}
+
+/// A time within which `extra` more units are sure to have come back.
+fn extra_wait(budget: &Budget, answer: &Claim, extra: u64) -> Micros {
+    match budget.algorithm {
+        Algorithm::Rolling if extra > 0 => budget.window - answer.reset,
+        Algorithm::Bucket { .. } => (extra as f64 * budget.window as f64 / answer.limit as f64).ceil().min(1e18) as Micros,
+        _ => 0,
+    }
+}
+
+/// No part of a subject starts with a zero.
+fn key(budget: &Budget, subject: Subject) -> SmallVec<[u8; 128]> {
+    let mut key = SmallVec::from_slice(subject.0);
+    key.push(0);
+    key.extend_from_slice(budget.name.as_bytes());
+    key
+}

@@ -1,0 +1,214 @@
+//! Redis from Debian's packages: alone, watched by sentinels, or as a cluster.
+
+use std::fs::{self, File};
+use std::io;
+use std::net::{Ipv4Addr, TcpStream};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use crate::{free_port, output};
+
+/// A running Redis server that keeps nothing on disk.
+#[derive(Debug)]
+pub struct Redis {
+    folder: TempDir,
+    port: u16,
+    is_sentinel: bool,
+    server: Option<Child>,
+}
+
+impl Redis {
+    /// The password in every URL, which the server checks.
+    pub const PASSWORD: &str = "scratch-password";
+
+    /// Starts a server and waits until it answers.
+    pub fn start() -> io::Result<Self> {
+        Self::configured(false, |_| Ok(String::new()))
+    }
+
+    /// Starts a server that also speaks TLS. Returns its URL for that, and its certificate's file.
+    pub fn with_tls() -> io::Result<(Self, String, PathBuf)> {
+        let port = free_port()?;
+        let this = Self::configured(false, |folder| {
+            output(Command::new("openssl").current_dir(folder).args(crate::SELF_SIGNED.split(' ')))?;
+            Ok(format!("tls-port {port}\ntls-cert-file server.crt\ntls-key-file server.key\ntls-auth-clients no"))
+        })?;
+        let certificate = this.folder.path().join("server.crt");
+        Ok((this, format!("rediss://:{}@127.0.0.1:{port}", Self::PASSWORD), certificate))
+    }
+
+    fn configured(is_sentinel: bool, more: impl Fn(&TempDir) -> io::Result<String>) -> io::Result<Self> {
+        // Another process may take a port before the server does.
+        let mut attempts = 3;
+        loop {
+            let folder = tempfile::Builder::new().prefix("quotagate-redis-").tempdir()?;
+            let (port, password) = (free_port()?, Self::PASSWORD);
+            let mut config = format!("bind 127.0.0.1\nport {port}\nrequirepass {password}\n");
+            if !is_sentinel {
+                config += &format!("masterauth {password}\nsave \"\"\nrepl-diskless-sync-delay 0\n");
+            }
+            fs::write(folder.path().join("redis.conf"), config + &more(&folder)? + "\n")?;
+            let mut this = Self { folder, port, is_sentinel, server: None };
+            attempts -= 1;
+            match this.start_again() {
+                Err(_) if attempts > 0 => {}
+                outcome => return outcome.map(|()| this),
+            }
+        }
+    }
+
+    /// Its URL, with the password.
+    pub fn url(&self) -> String {
+        url("redis", std::slice::from_ref(self))
+    }
+
+    /// Runs a command, and returns what `redis-cli` prints. An error's text is returned like any other.
+    pub fn call(&self, words: &[&str]) -> io::Result<String> {
+        let mut command = Command::new("redis-cli");
+        command.env("REDISCLI_AUTH", Self::PASSWORD).args(["-h", "127.0.0.1", "-p", &self.port.to_string()]);
+        output(command.args(words))
+    }
+
+    /// Kills the server. Its data is lost.
+    pub fn stop(&mut self) -> io::Result<()> {
+        if let Some(mut server) = self.server.take() {
+            server.kill()?;
+            server.wait()?;
+        }
+        Ok(())
+    }
+
+    /// Starts the server, empty, on the same port, and waits until it answers.
+    pub fn start_again(&mut self) -> io::Result<()> {
+        self.stop()?;
+        let log = self.folder.path().join("log");
+        let mut command = Command::new(if self.is_sentinel { "redis-sentinel" } else { "redis-server" });
+        command.arg(self.folder.path().join("redis.conf")).current_dir(&self.folder).stdin(Stdio::null());
+        let spawned = command.stdout(File::create(&log)?).spawn();
+        let server = self.server.insert(spawned.map_err(|error| {
+            io::Error::other(format!("{error}; install the packages redis-server and redis-sentinel"))
+        })?);
+        let port = self.port;
+        wait_until("Redis to start", || {
+            let said = fs::read_to_string(&log)?;
+            if server.try_wait()?.is_some() {
+                return Err(io::Error::other(format!("Redis did not start: {said}")));
+            }
+            let listens = said.contains("Ready to accept") || said.contains("Sentinel ID");
+            Ok(listens && TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok())
+        })
+    }
+
+    /// Suspends the server: connections stay open, and nothing answers.
+    pub fn freeze(&self) -> io::Result<()> {
+        self.signal(Signal::STOP)
+    }
+
+    /// Lets a frozen server go on.
+    pub fn thaw(&self) -> io::Result<()> {
+        self.signal(Signal::CONT)
+    }
+
+    fn signal(&self, signal: Signal) -> io::Result<()> {
+        Ok(self.server.as_ref().map_or(Ok(()), |server| kill_process(Pid::from_child(server), signal))?)
+    }
+
+    fn says(&self, words: &[&str], text: &str) -> io::Result<()> {
+        wait_until(text, || Ok(self.call(words)?.contains(text)))
+    }
+}
+
+impl Drop for Redis {
+    fn drop(&mut self) {
+        if let Err(error) = self.stop() {
+            eprintln!("cannot stop Redis: {error}");
+        }
+    }
+}
+
+/// A primary, its replica, and three sentinels that promote the replica when the primary is gone.
+#[derive(Debug)]
+pub struct RedisSentinels {
+    /// The first primary.
+    pub primary: Redis,
+    /// Its replica.
+    pub replica: Redis,
+    /// The sentinels.
+    pub sentinels: [Redis; 3],
+}
+
+impl RedisSentinels {
+    /// Starts the group and waits until it could fail over.
+    pub fn start() -> io::Result<Self> {
+        let primary = Redis::start()?;
+        let (port, password) = (primary.port, Redis::PASSWORD);
+        let replica = Redis::configured(false, |_| Ok(format!("replicaof 127.0.0.1 {port}")))?;
+        replica.says(&["INFO", "replication"], "master_link_status:up")?;
+        let config = format!(
+            "sentinel monitor main 127.0.0.1 {port} 2\nsentinel auth-pass main {password}\n\
+             sentinel down-after-milliseconds main 1000\nsentinel failover-timeout main 2000"
+        );
+        let sentinel = || Redis::configured(true, |_| Ok(config.clone()));
+        let sentinels = [sentinel()?, sentinel()?, sentinel()?];
+        for sentinel in &sentinels {
+            sentinel.says(&["INFO", "sentinel"], "slaves=1,sentinels=3")?;
+        }
+        Ok(Self { primary, replica, sentinels })
+    }
+
+    /// The group's URL, with both passwords.
+    pub fn url(&self) -> String {
+        format!("{}/main?sentinel_password={}", url("redis+sentinel", &self.sentinels), Redis::PASSWORD)
+    }
+}
+
+/// Three primaries that share the slots.
+#[derive(Debug)]
+pub struct RedisCluster {
+    /// The primaries.
+    pub nodes: [Redis; 3],
+}
+
+impl RedisCluster {
+    /// Starts the cluster and waits until every node serves.
+    pub fn start() -> io::Result<Self> {
+        let node = || Redis::configured(false, |_| Ok(format!("cluster-enabled yes\ncluster-port {}", free_port()?)));
+        let nodes = [node()?, node()?, node()?];
+        let ranges = [["0", "5460"], ["5461", "10922"], ["10923", "16383"]];
+        for (node, [first, last]) in nodes.iter().zip(ranges) {
+            node.call(&["CLUSTER", "ADDSLOTSRANGE", first, last])?;
+            let bus = node.call(&["CONFIG", "GET", "cluster-port"])?;
+            let bus = bus.lines().last().unwrap_or_default();
+            for other in &nodes {
+                other.call(&["CLUSTER", "MEET", "127.0.0.1", &node.port.to_string(), bus])?;
+            }
+        }
+        nodes.iter().try_for_each(|node| node.says(&["CLUSTER", "INFO"], "cluster_state:ok"))?;
+        Ok(Self { nodes })
+    }
+
+    /// The cluster's URL, with the password.
+    pub fn url(&self) -> String {
+        url("redis+cluster", &self.nodes)
+    }
+}
+
+fn url(scheme: &str, servers: &[Redis]) -> String {
+    let hosts: Vec<_> = servers.iter().map(|server| format!("127.0.0.1:{}", server.port)).collect();
+    format!("{scheme}://:{}@{}", Redis::PASSWORD, hosts.join(","))
+}
+
+fn wait_until(what: &str, mut done: impl FnMut() -> io::Result<bool>) -> io::Result<()> {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !done()? {
+        if Instant::now() > deadline {
+            return Err(io::Error::other(format!("gave up waiting for {what}")));
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    Ok(())
+}
