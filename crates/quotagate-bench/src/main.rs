@@ -16,7 +16,7 @@ use clap::Parser;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 
 use crate::rig::{Options, Rig};
-use crate::scenarios::SCENARIOS;
+use crate::scenarios::{SCENARIOS, library};
 
 /// Measures Quotagate beside its peers
 #[derive(Parser)]
@@ -31,6 +31,9 @@ enum Command {
     },
     /// Lists the scenarios
     List,
+    /// One measurement of the `library` scenario
+    #[command(hide = true)]
+    Library { library: library::Library, callers: u32, seconds: u64 },
 }
 
 fn scenario_names() -> PossibleValuesParser {
@@ -40,6 +43,7 @@ fn scenario_names() -> PossibleValuesParser {
 fn main() -> Result<()> {
     match Command::parse() {
         Command::Run { names, options } => run(&names, options)?,
+        Command::Library { library, callers, seconds } => library::measure(library, callers, seconds)?,
         Command::List => {
             SCENARIOS.iter().for_each(|scenario| println!("{:14}{}", scenario.name, scenario.about))
         }

@@ -1,5 +1,6 @@
 //! What is measured. A scenario is one file here and one entry in [`SCENARIOS`].
 
+pub(crate) mod library;
 mod many_budgets;
 mod proxy;
 mod refusal;
@@ -18,6 +19,7 @@ pub(crate) struct Scenario {
 pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "proxy", about: "A request proxied under three budgets", run: proxy::run },
     Scenario { name: "refusal", about: "A request refused with 429", run: refusal::run },
+    Scenario { name: "library", about: "A decision in the library, beside governor", run: library::run },
     Scenario {
         name: "many-budgets",
         about: "A policy of 1,000 budgets beside a small one",

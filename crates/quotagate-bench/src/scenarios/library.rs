@@ -1,0 +1,128 @@
+//! Three budgets for each address, through `Limiter::decide` and through three of governor's limiters.
+//!
+//! Each measurement is a process of its own, so that its memory is its counters' alone.
+
+use std::hint::black_box;
+use std::net::{IpAddr, Ipv4Addr};
+use std::num::NonZeroU32;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::FutureExt;
+use governor::{Quota, RateLimiter};
+use quotagate_core::{Facts, Party, Policy, Source, Verdict};
+use quotagate_limiter::{Limiter, Settings};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::report::{Comparison, Sample, Series, Target};
+use crate::rig::{Core, Rig};
+
+const LIMIT: u32 = 1_000_000_000;
+const WINDOWS: [u64; 3] = [60, 3600, 86_400];
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub(crate) enum Library {
+    Quotagate,
+    Governor,
+}
+
+pub(super) fn run(rig: &Rig) -> Result<Vec<Comparison>> {
+    let compare = |work: &str, callers: u32, must, aim| {
+        let libraries = [Library::Quotagate, Library::Governor];
+        let mut series =
+            libraries.map(|library| Series { name: format!("{library:?}"), samples: Vec::new() });
+        let mut sizes = [0.0; 2];
+        for _ in 0..rig.options.rounds {
+            for ((library, series), size) in libraries.iter().zip(&mut series).zip(&mut sizes) {
+                let (sample, bytes) = measure_apart(rig, *library, callers)?;
+                series.samples.push(sample);
+                *size = f64::max(*size, bytes);
+            }
+        }
+        // With few callers, the memory is mostly the empty table's.
+        for (series, size) in series.iter_mut().zip(sizes).filter(|_| callers >= 1_000_000) {
+            series.name += &format!(", {size:.0} bytes a counter");
+        }
+        let [ours, peer] = series;
+        Ok(Comparison { work: work.into(), ours, peers: vec![peer], target: Target::Faster { must, aim } })
+    };
+    [
+        compare("Library, 1,000,000 callers", 1_000_000, 2.0, 4.0),
+        compare("Library, 1,000 callers", 1000, 1.0, 2.0),
+    ]
+    .into_iter()
+    .collect()
+}
+
+fn measure_apart(rig: &Rig, library: Library, callers: u32) -> Result<(Sample, f64)> {
+    let arguments =
+        [format!("{library:?}").to_lowercase(), callers.to_string(), rig.options.seconds.to_string()];
+    let output =
+        rig.pinned(Core::Measured, std::env::current_exe()?).arg("library").args(arguments).output()?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let figures: Vec<f64> =
+        str::from_utf8(&output.stdout)?.split_whitespace().map(str::parse).collect::<Result<_, _>>()?;
+    let [cpu_micros, per_second, bytes] = figures[..] else {
+        anyhow::bail!("unexpected figures: {figures:?}")
+    };
+    Ok((Sample { cpu_micros, per_second, p99_millis: None }, bytes))
+}
+
+/// Prints the CPU time a decision, the decisions a second, and the bytes a counter.
+pub(crate) fn measure(library: Library, callers: u32, seconds: u64) -> Result<()> {
+    let before = resident_bytes()?;
+    match library {
+        Library::Quotagate => {
+            let budget = |window| {
+                format!("[budget.w{window}]\nper = \"address\"\nlimit = {LIMIT}\nwindow = \"{window}s\"\n")
+            };
+            let policy = Policy::load(&Source::new("library", &WINDOWS.map(budget).concat()), None)?;
+            let limiter = Limiter::new(policy, Settings::default());
+            time(callers, seconds, before, |address| {
+                let facts = Facts { method: "GET", path: "/", address: Some(address), ..Facts::default() };
+                let decision = limiter.decide(facts, Party::Anonymous).now_or_never();
+                decision.is_some_and(|decision| black_box(&decision).plan.verdict() == Verdict::Pass)
+            })
+        }
+        Library::Governor => {
+            let burst = NonZeroU32::new(LIMIT).context("no limit")?;
+            let quota = |window| Quota::with_period(Duration::from_secs(window) / LIMIT).context("no period");
+            let limiter = |window| Ok(RateLimiter::keyed(quota(window)?.allow_burst(burst)));
+            let limiters: Vec<_> = WINDOWS.into_iter().map(limiter).collect::<Result<_>>()?;
+            time(callers, seconds, before, |address| {
+                limiters.iter().all(|limiter| limiter.check_key(&address).is_ok())
+            })
+        }
+    }
+}
+
+fn time(callers: u32, seconds: u64, empty_bytes: f64, admits: impl Fn(IpAddr) -> bool) -> Result<()> {
+    const BATCH: u32 = 10_000;
+    let address = |caller: u32| IpAddr::from(Ipv4Addr::from_bits(caller.wrapping_mul(2_654_435_761)));
+    ensure!((0..callers).all(|caller| admits(address(caller))), "a first request was refused");
+    let bytes = (resident_bytes()? - empty_bytes) / f64::from(callers) / WINDOWS.len() as f64;
+
+    let mut random = fastrand::Rng::with_seed(1);
+    let (started, cpu_before, mut decisions) = (Instant::now(), cpu_micros(), 0.0);
+    while started.elapsed().as_secs() < seconds {
+        ensure!((0..BATCH).all(|_| admits(address(random.u32(..callers)))), "a request was refused");
+        decisions += f64::from(BATCH);
+    }
+    println!(
+        "{} {} {bytes}",
+        (cpu_micros() - cpu_before) / decisions,
+        decisions / started.elapsed().as_secs_f64()
+    );
+    Ok(())
+}
+
+fn cpu_micros() -> f64 {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    time.tv_sec as f64 * 1e6 + time.tv_nsec as f64 / 1e3
+}
+
+fn resident_bytes() -> Result<f64> {
+    let pages: f64 =
+        std::fs::read_to_string("/proc/self/statm")?.split(' ').nth(1).context("no size")?.parse()?;
+    Ok(pages * rustix::param::page_size() as f64)
+}

@@ -1,0 +1,143 @@
+//! What a bad policy is told, and what a merely untidy one is forgiven.
+
+use quotagate_core::{Policy, SECOND, Source};
+
+use crate::meter::{budget, load};
+
+fn errors(policy: &str, overrides: Option<&str>) -> String {
+    let overrides = overrides.map(|text| Source::new("overrides.json", text));
+    Policy::load(&Source::new("policy.toml", policy), overrides.as_ref()).unwrap_err().to_string()
+}
+
+#[test]
+fn an_error_has_its_file_line_key_and_fix() {
+    let expected = "\
+error: budget.api.algoritm: unknown key
+ --> policy.toml:4:1
+  |
+4 | algoritm = \"fixed\"
+  | ^^^^^^^^
+  |
+  = help: did you mean `algorithm`?";
+    assert_eq!(errors(&budget(1, "1m", "algoritm = \"fixed\""), None), expected);
+}
+
+#[test]
+fn all_errors_come_at_once_in_the_order_of_their_lines() {
+    let text = errors(
+        "headers = \"ieft\"\n[budget.a]\nlimit = 0\n[[route]]\ntimeout = 5",
+        Some("{\"rateLimits\":\n{\"b\":{}}}"),
+    );
+    let places: Vec<&str> = text.lines().filter_map(|line| line.trim().strip_prefix("--> ")).collect();
+    assert_eq!(
+        places,
+        ["policy.toml:1:11", "policy.toml:2:9", "policy.toml:3:9", "policy.toml:5:11", "overrides.json:2:2"]
+    );
+}
+
+#[test]
+fn what_would_be_misread_is_an_error_with_a_fix() {
+    for (line, hint) in [
+        ("match = \"/users/:id\"", "write `{id}`"),
+        ("match = \"/users/<id>\"", "write `{id}`"),
+        ("match = \"/api/*\"", "{*rest}"),
+        ("match = \"api/users\"", "starts with `/`"),
+        ("match = \"https://example.com/a\"", "no scheme or host"),
+        ("match = \"/a?b=1\"", "has a query"),
+        ("match = \"GTE /a\"", "not an HTTP method"),
+        ("match = \"/{*rest}/a\"", "follows `{*rest}`"),
+        ("match = \"/{id}.json\"", "whole segment"),
+        ("match = \"/a, /b\"", "as a list"),
+        ("per = \"item\"", "no request has an item"),
+        ("per = \"item\"\nmatch = [\"/{item}\", \"/b\"]", "\"/b\" has no `{item}`"),
+        ("per = \"endpoint\"", "no `match`"),
+        ("per = [\"global\", \"user\"]", "nothing else"),
+        ("hosts = []", "is empty"),
+        ("hosts = \"example.com:8080\"", "no scheme, port or path"),
+        ("addresses = \"10.0.0.*\"", "not an address"),
+        ("burst = 5", "algorithm = \"bucket\""),
+        ("time_zone = \"UTC\"", "algorithm = \"calendar\""),
+        ("algorithm = \"calendar\"\ntime_zone = \"Berlin\"", "not a known time zone"),
+        ("success = 200", "count = \"failures\""),
+        ("count = \"failures\"\nsuccess = \"20x\"", "not a status"),
+        ("algorithm = \"concurrent\"\ncount = \"failures\"", "requests in flight"),
+        ("cost = -1", "positive whole number"),
+        ("cost = 1.000", "whole number"),
+        ("exempt = \"/health\"", "top of the file"),
+        ("limit = 2", "duplicate key"),
+        ("[budget.\"a b\"]\nlimit = 1\nwindow = \"1m\"", "cannot stand in a header"),
+        ("[budget.default]\nper = \"address\"", "limit, window"),
+        ("[refusal]\nbody = { wait = \"{retryAfter}\" }", "did you mean `retry_after`"),
+    ] {
+        let text = errors(&budget(1, "1m", line), None);
+        assert!(text.contains(hint) && text.matches("error: ").count() == 1, "{line}\n{text}");
+    }
+}
+
+#[test]
+fn windows_are_read_as_people_write_them_or_refused() {
+    for (text, seconds) in [
+        ("90s", 90),
+        ("5 minutes", 300),
+        ("1H30m", 5400),
+        ("1.5h", 5400),
+        ("7d", 604_800),
+        ("1 Week", 604_800),
+    ] {
+        assert_eq!(load(&budget(1, text, "")).budgets()[0].window, seconds * SECOND, "{text}");
+    }
+    #[rustfmt::skip]
+    let refused = [
+        ("1M", "minutes or months"), ("60", "no unit"), ("1 month", "calendar"), ("500ms", "whole number of seconds"),
+        ("0s", "more than zero"), ("-5m", "more than zero"), ("1,000s", "not a duration"), ("99999d", "10 years"),
+    ];
+    for (text, hint) in refused {
+        assert!(errors(&budget(1, text, ""), None).contains(hint), "{text}");
+    }
+}
+
+#[test]
+fn no_exempt_can_turn_limiting_off() {
+    for exempt in ["\"/{*rest}\"", "\"GET /{*rest}\"", "\"/{a}/{*rest}\"", "[\"/{a}\", \"/{a}/{b}/{*c}\"]"] {
+        assert!(errors(&format!("exempt = {exempt}"), None).contains("covers every path"), "{exempt}");
+    }
+    load("exempt = [\"OPTIONS /{*rest}\", \"/{page}\"]");
+}
+
+#[test]
+fn overrides_change_either_field_and_nothing_silently() {
+    let policy = budget(1, "1m", "");
+    let overrides =
+        "\u{feff}{ \"rateLimits\": { \"api\": { \"limit\": 7 }, \"default\": { \"windowSeconds\": 5 } } }";
+    let retuned = Policy::load(&Source::new("p", &policy), Some(&Source::new("o", overrides))).unwrap();
+    let rates: Vec<_> =
+        retuned.budgets().iter().take(2).map(|budget| (budget.limit, budget.window / SECOND)).collect();
+    assert_eq!(rates, [(7, 60), (1200, 5)]);
+
+    for (entries, hint) in [
+        (r#""apo": {}"#, "did you mean `api`"),
+        (r#""api": { "limit": "7" }"#, "without quotes"),
+        (r#""api": { "limit": null }"#, "positive whole number"),
+        (r#""api": { "windowSecs": 5 }"#, "did you mean `windowSeconds`"),
+        (r#""api": {}, "api": {}"#, "stands twice"),
+        (r#""api": {},"#, "trailing comma"),
+    ] {
+        assert!(
+            errors(&policy, Some(&format!("{{ \"rateLimits\": {{ {entries} }} }}"))).contains(hint),
+            "{entries}"
+        );
+    }
+}
+
+#[test]
+fn deep_nesting_and_cut_files_are_errors_not_crashes() {
+    assert!(errors(&format!("a = {}", "[".repeat(100_000)), None).contains("policy.toml:1"));
+    assert!(
+        errors("", Some(&format!("{}1{}", "{\"rateLimits\":".repeat(100_000), "}".repeat(100_000))))
+            .contains("overrides.json")
+    );
+    let whole = "[budget.\"é\"]\r\nmatch = [\"GET /é/{item}\"]\r\nlimit = 1_0\r\ncost = { a = 'é' }";
+    for (end, _) in whole.char_indices().skip(1) {
+        assert!(errors(&whole[..end], Some(&whole[..end])).contains("--> policy.toml:"), "{end}");
+    }
+}

@@ -1,0 +1,10 @@
+//! The core, driven through its public calls with a clock that the tests move.
+
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a test fails by panicking")]
+
+mod counting;
+mod diagnostics;
+mod matching;
+mod memory;
+mod meter;
+mod model;

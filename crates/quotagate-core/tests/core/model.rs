@@ -1,0 +1,263 @@
+//! Every algorithm against a naive model that keeps each charge, under random traffic.
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use quotagate_core::{Micros, Party, Plan, SECOND, Verdict};
+
+use crate::meter::{ADDRESS, Meter};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Rolling,
+    Fixed,
+    Calendar,
+    Bucket { burst: u64 },
+    Concurrent,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Rule {
+    kind: Kind,
+    limit: u64,
+    window: Micros,
+    attempts: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Wait(Micros),
+    Request {
+        cost: u64,
+    },
+    /// Gives back one of the requests that passed.
+    Refund(usize),
+    Sweep,
+}
+
+impl Rule {
+    fn text(&self, name: usize) -> String {
+        let algorithm = match self.kind {
+            Kind::Bucket { burst } => format!("\"bucket\"\nburst = {burst}"),
+            kind => format!("\"{kind:?}\""),
+        };
+        let count = if self.attempts { "attempts" } else { "admitted" };
+        let (limit, seconds) = (self.limit, self.window / SECOND);
+        format!(
+            "[budget.b{name}]\nlimit = {limit}\nwindow = \"{seconds}s\"\ncount = \"{count}\"\nalgorithm = {algorithm}\n"
+        )
+    }
+
+    fn capacity(&self) -> u64 {
+        if let Kind::Bucket { burst } = self.kind { burst } else { self.limit }
+    }
+
+    /// What the charges, each a wall time and an amount, leave spent at `now`, with each one kept
+    /// `late` longer than it must be.
+    fn spent(&self, charges: &[(Micros, u64)], now: Micros, late: Micros) -> u64 {
+        let since =
+            |start: Micros| charges.iter().filter(|charge| charge.0 >= start).map(|charge| charge.1).sum();
+        match self.kind {
+            Kind::Rolling => since(now - self.window - late + 1),
+            Kind::Calendar => since(now - now % self.window),
+            Kind::Concurrent => since(0),
+            Kind::Fixed => {
+                let next = |start, &(time, _): &(Micros, u64)| {
+                    if time >= start + self.window { time } else { start }
+                };
+                let start = charges.iter().fold(0, next);
+                if now < start + self.window { since(start) } else { 0 }
+            }
+            Kind::Bucket { .. } => {
+                // The level is kept in units times microseconds, so that nothing is rounded.
+                let (limit, window) = (self.limit as Micros, self.window);
+                let drain = |(level, at): (Micros, Micros), time: Micros| {
+                    (level - (time - at).min(1 << 40) * limit).max(0)
+                };
+                let last = charges.iter().fold((0, 0), |state, &(time, cost)| {
+                    (drain(state, time) + cost as Micros * window, time)
+                });
+                (drain(last, (now - late).max(last.1))
+                    + if late > 0 && now - late < last.1 { late * limit } else { 0 })
+                .unsigned_abs()
+                .div_ceil(window.unsigned_abs())
+            }
+        }
+    }
+
+    /// How late the product may give a unit back, after this many charges.
+    fn slack(&self, charges: usize) -> Micros {
+        match self.kind {
+            Kind::Rolling => self.window / 60,
+            // Each charge rounds the bucket's time up to a whole microsecond.
+            Kind::Bucket { .. } => charges as Micros,
+            _ => 0,
+        }
+    }
+}
+
+fn rules() -> impl Strategy<Value = Rule> {
+    let kinds = prop_oneof![
+        Just(Kind::Rolling),
+        Just(Kind::Fixed),
+        Just(Kind::Calendar),
+        (1..15_u64).prop_map(|burst| Kind::Bucket { burst }),
+        Just(Kind::Concurrent),
+    ];
+    (kinds, 1..15_u64, 1..8_i64, prop::bool::weighted(0.2)).prop_map(|(kind, limit, seconds, attempts)| {
+        Rule { kind, limit, window: seconds * SECOND, attempts: attempts && kind != Kind::Concurrent }
+    })
+}
+
+fn steps(refunds: u32) -> impl Strategy<Value = Vec<Step>> {
+    let step = prop_oneof![
+        6 => (1..4_u64).prop_map(|cost| Step::Request { cost }),
+        3 => (0..SECOND / 10).prop_map(Step::Wait),
+        1 => (0..3 * SECOND).prop_map(Step::Wait),
+        1 => (0..3_i64).prop_map(|seconds| Step::Wait(seconds * SECOND)),
+        1 => (0..60_usize).prop_map(move |which| match which {
+            0 => Step::Sweep,
+            _ if refunds > 0 => Step::Refund(which),
+            _ => Step::Wait(0),
+        }),
+    ];
+    prop::collection::vec(step, 1..120)
+}
+
+struct Run {
+    rules: Vec<Rule>,
+    meter: Meter,
+    /// What each budget was charged.
+    charges: Vec<Vec<(Micros, u64)>>,
+    passed: Vec<(Micros, Plan)>,
+}
+
+impl Run {
+    fn new(rules: &[Rule]) -> Self {
+        let text: String = rules.iter().zip(0..).map(|(rule, name)| rule.text(name)).collect();
+        Self {
+            rules: rules.into(),
+            meter: Meter::new(&text),
+            charges: vec![Vec::new(); rules.len()],
+            passed: Vec::new(),
+        }
+    }
+
+    fn request(&mut self, cost: u64) -> Plan {
+        let mut plan = self.meter.plan("/", ADDRESS, Party::Anonymous);
+        plan.claims.truncate(self.rules.len());
+        plan.claims.iter_mut().for_each(|claim| claim.cost = cost);
+        let (plan, now) = (self.meter.charge(plan), self.meter.now.wall);
+        for (claim, charges) in
+            plan.claims.iter().zip(&mut self.charges).filter(|(claim, _)| claim.granted > 0)
+        {
+            charges.push((now, claim.granted));
+        }
+        if plan.verdict() == Verdict::Pass {
+            self.passed.push((now, plan.clone()));
+        }
+        plan
+    }
+
+    fn take(&mut self, step: Step) -> Option<Plan> {
+        match step {
+            Step::Request { cost } => return Some(self.request(cost)),
+            Step::Wait(time) => self.meter.advance(time),
+            Step::Sweep => (0..32).for_each(|_| self.meter.counters.sweep_some(self.meter.now)),
+            Step::Refund(_) if self.passed.is_empty() => {}
+            Step::Refund(which) => {
+                let (time, mut plan) = self.passed.remove(which % self.passed.len());
+                for (claim, charges) in plan.claims.iter().zip(&mut self.charges) {
+                    charges
+                        .remove(charges.iter().position(|&charge| charge == (time, claim.granted)).unwrap());
+                }
+                self.meter.refund(&mut plan);
+            }
+        }
+        None
+    }
+
+    fn replay(rules: &[Rule], steps: &[Step]) -> Self {
+        let mut run = Self::new(rules);
+        steps.iter().for_each(|&step| drop(run.take(step)));
+        run
+    }
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 400, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+
+    /// Between "never over the limit" and "at most a sixtieth late" the model leaves no other room.
+    #[test]
+    fn verdicts_and_figures_follow_the_model(rules in prop::collection::vec(rules(), 1..4), steps in steps(0)) {
+        let mut run = Run::new(&rules);
+        for step in steps {
+            let before = run.charges.clone();
+            let Some(plan) = run.take(step) else { continue };
+            let passed = plan.verdict() == Verdict::Pass;
+            prop_assert_eq!(passed, plan.claims.iter().all(|claim| claim.fits));
+            for ((rule, claim), charges) in rules.iter().zip(&plan.claims).zip(&before) {
+                let spent = |late| rule.spent(charges, run.meter.now.wall, late);
+                let used_before = claim.used - claim.granted;
+                prop_assert!((spent(0)..=spent(rule.slack(charges.len()))).contains(&used_before), "{rule:?} {claim:?}");
+                prop_assert_eq!(claim.fits, used_before + claim.cost <= rule.capacity());
+                let charged = passed || (rule.attempts && claim.fits);
+                prop_assert_eq!(claim.granted, if charged { claim.cost } else { 0 });
+            }
+        }
+    }
+
+    #[test]
+    fn refunds_never_lead_over_the_limit(rule in rules(), steps in steps(1)) {
+        let mut run = Run::new(&[rule]);
+        for step in steps {
+            let Some(plan) = run.take(step) else { continue };
+            let (charges, now) = (&run.charges[0], run.meter.now.wall);
+            let since = |start: Micros| charges.iter().filter(|charge| charge.0 >= start).map(|charge| charge.1).sum::<u64>();
+            match rule.kind {
+                // A refunded first request still marks where its window began, which the model cannot see.
+                Kind::Fixed => prop_assert!(since(now + plan.claims[0].reset - rule.window) <= rule.limit),
+                Kind::Concurrent | Kind::Calendar => prop_assert_eq!(plan.claims[0].used, rule.spent(charges, now, 0)),
+                Kind::Rolling | Kind::Bucket { .. } => prop_assert!(rule.spent(charges, now, 0) <= rule.capacity()),
+            }
+            prop_assert!(rule.kind == Kind::Concurrent || since(now - rule.window + 1) <= rule.capacity() + rule.limit);
+        }
+    }
+
+    #[test]
+    fn a_refusal_spends_nothing(rules in prop::collection::vec(rules(), 1..4), steps in steps(1)) {
+        let rules: Vec<Rule> = rules.into_iter().map(|rule| Rule { attempts: false, ..rule }).collect();
+        let (mut hammered, mut spared) = (Run::new(&rules), Run::new(&rules));
+        for step in steps {
+            let figures = |plan: Plan| plan.claims.iter().map(|claim| (claim.used, claim.reset)).collect::<Vec<_>>();
+            match hammered.take(step) {
+                Some(plan) if plan.verdict() != Verdict::Pass => {}
+                plan => prop_assert_eq!(plan.map(figures), spared.take(step).map(figures)),
+            }
+        }
+    }
+
+    #[test]
+    fn the_advertised_wait_is_enough_and_tight(
+        rules in prop::collection::vec(rules().prop_filter("a hint", |rule| rule.kind != Kind::Concurrent), 1..4),
+        mut steps in steps(1),
+        cost in 1..4_u64,
+    ) {
+        steps.extend([Step::Request { cost }; 14]);
+        let refused = Run::replay(&rules, &steps).request(cost);
+        steps.push(Step::Request { cost });
+        let passes_after = |wait| {
+            let mut run = Run::replay(&rules, &steps);
+            run.meter.advance(wait);
+            run.request(cost).verdict() == Verdict::Pass
+        };
+        match refused.verdict() {
+            Verdict::Refuse { claim, retry_after } => {
+                let (wait, advertised) = (refused.claims[claim].reset, retry_after as Micros * SECOND);
+                prop_assert!(passes_after(advertised) && passes_after(wait));
+                prop_assert!(!passes_after(advertised - SECOND) && !passes_after(wait - 1));
+            }
+            Verdict::NeverFits { claim } => prop_assert!(cost > rules[claim].capacity()),
+            Verdict::Pass => prop_assert!(false, "no budget holds 15 requests"),
+        }
+    }
+}
