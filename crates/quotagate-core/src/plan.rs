@@ -143,7 +143,7 @@ impl Claim {
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     /// In the order of the policy's budgets.
-    pub claims: SmallVec<[Claim; 4]>,
+    pub claims: Vec<Claim>,
     /// The distinct subjects, back to back, and where each ends.
     subjects: SubjectBytes,
     ends: SmallVec<[u32; 4]>,
@@ -155,7 +155,7 @@ impl Plan {
         Subject(pieces(&self.subjects, &self.ends).nth(claim.subject as usize).unwrap_or_default())
     }
 
-    pub(crate) fn split(&mut self) -> (&mut [Claim], impl Iterator<Item = &[u8]>) {
+    pub(crate) fn split(&mut self) -> (&mut [Claim], impl ExactSizeIterator<Item = &[u8]>) {
         (&mut self.claims, pieces(&self.subjects, &self.ends))
     }
 
@@ -171,17 +171,20 @@ impl Plan {
     }
 }
 
-fn pieces<'a>(bytes: &'a [u8], ends: &'a [u32]) -> impl Iterator<Item = &'a [u8]> {
-    ends.iter().scan(0, |start, &end| bytes.get(std::mem::replace(start, end as usize)..end as usize))
+fn pieces<'a>(bytes: &'a [u8], ends: &'a [u32]) -> impl ExactSizeIterator<Item = &'a [u8]> {
+    let mut start = 0;
+    ends.iter().map(move |&end| &bytes[std::mem::replace(&mut start, end as usize)..end as usize])
 }
 
 impl Policy {
     /// Works out the counters, figures and costs of a request.
+    #[inline]
     pub fn plan(&self, matched: &Matched, party: Party) -> Plan {
         let mut planner = Planner { policy: self, matched, party, plan: Plan::default(), last: None };
         if matched.exempt {
             return planner.plan;
         }
+        planner.plan.claims.reserve_exact(matched.hits.len() + 1);
         let applying = || matched.hits.iter().filter(|hit| applies(self.budget_at(hit), matched, party));
         for hit in applying() {
             planner.claim(hit);

@@ -9,7 +9,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
-pub(crate) type SubjectBytes = SmallVec<[u8; 96]>;
+pub(crate) type SubjectBytes = SmallVec<[u8; 64]>;
 
 #[derive(Clone, Copy)]
 #[repr(u8)]

@@ -79,7 +79,7 @@ impl Limiter {
     /// Matches, plans and charges a request in one call.
     #[inline]
     pub async fn decide(&self, facts: Facts<'_>, party: Party<'_>) -> Decision {
-        let (policy, now) = (self.policy(), self.now());
+        let (policy, now) = (self.0.policy.load(), self.now());
         let plan = policy.plan(&policy.classify(&Facts { wall: now.wall, ..facts }), party);
         self.charge(&policy, plan, now).await
     }

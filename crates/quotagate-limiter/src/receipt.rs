@@ -51,7 +51,7 @@ impl Receipt {
         };
         if plan.claims.iter().any(|claim| rest(claim) > 0) {
             let mut late = plan.clone();
-            late.claims.retain(|claim| {
+            late.claims.retain_mut(|claim| {
                 (claim.cost, claim.mode) = (rest(claim), Mode::Overdraw);
                 claim.cost > 0
             });

@@ -2,7 +2,7 @@
 //!
 //! A charge holds its stamp, not its expiry, so a reloaded window applies to what is already spent.
 
-use smallvec::SmallVec;
+use std::collections::VecDeque;
 
 use super::Algorithm;
 use crate::time::{Micros, SECOND};
@@ -28,9 +28,14 @@ impl Terms<'_> {
         matches!(self.algorithm, Algorithm::Bucket { .. })
     }
 
-    fn same_cell(&self, first: Micros, second: Micros) -> bool {
-        let width = (self.window / CELLS).max(1);
-        first.div_euclid(width) == second.div_euclid(width)
+    fn has_expired(&self, stamp: Micros) -> bool {
+        stamp + self.window <= self.now
+    }
+
+    /// Whether a stamp lies in the same cell as a later one.
+    #[inline(always)]
+    fn same_cell(&self, earlier: Micros, later: Micros) -> bool {
+        later - earlier <= later.rem_euclid((self.window / CELLS).max(1))
     }
 
     /// How many whole units a bucket has regained since `stamp`.
@@ -52,16 +57,25 @@ impl Terms<'_> {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Charge {
     pub(super) stamp: Micros,
     pub(super) amount: u64,
 }
 
-/// A bucket has one charge at most: what it owed at that stamp.
+/// Most counters have one charge, and then everything here works in registers. A bucket never has more:
+/// its charge is what it owed at that stamp.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Counter {
-    charges: SmallVec<[Charge; 1]>,
+    /// Its amount is 0 only if the counter is empty.
+    newest: Charge,
+    older: Option<Box<Older>>,
+}
+
+/// The charges before the newest, oldest first. There is at least one.
+#[derive(Clone, Debug, Default)]
+struct Older {
+    charges: VecDeque<Charge>,
     total: u64,
 }
 
@@ -69,86 +83,107 @@ impl Counter {
     /// Keeps sums of charges far from overflow, and exact as doubles.
     const MAX_TOTAL: u64 = 1 << 53;
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn single(charge: Charge) -> Self {
-        let length = usize::from(charge.amount > 0);
-        Self { charges: SmallVec::from_buf_and_len([charge], length), total: charge.amount }
+        Self { newest: charge, older: None }
     }
 
-    #[inline]
-    pub(super) fn charges(&self) -> &[Charge] {
-        &self.charges
+    #[inline(always)]
+    pub(super) fn as_single(&self) -> Option<Charge> {
+        self.older.is_none().then_some(self.newest)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.newest.amount == 0
+    }
+
+    /// The charges, oldest first.
+    pub(super) fn charges(&self) -> impl Iterator<Item = Charge> {
+        let older = self.older.iter().flat_map(|older| &older.charges);
+        older.chain([&self.newest]).copied().filter(|charge| charge.amount > 0)
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
-        if self.charges.spilled() { self.charges.capacity() * size_of::<Charge>() } else { 0 }
+        self.older
+            .as_ref()
+            .map_or(0, |older| size_of::<Older>() + older.charges.capacity() * size_of::<Charge>())
+    }
+
+    #[inline(always)]
+    fn total(&self) -> u64 {
+        self.newest.amount + self.older.as_ref().map_or(0, |older| older.total)
     }
 
     /// Drops what has expired, and says how much is still spent.
-    #[inline]
+    #[inline(always)]
     pub(super) fn used(&mut self, terms: &Terms) -> u64 {
-        let Some(&oldest) = self.charges.first() else { return 0 };
+        let Charge { stamp, amount } = self.newest;
         if terms.is_bucket() {
-            let used = terms.owed(oldest.amount).saturating_sub(terms.drained_since(oldest.stamp));
-            if used == 0 {
-                *self = Self::default();
-            }
+            let used = terms.owed(amount).saturating_sub(terms.drained_since(stamp));
+            self.newest.amount = if used == 0 { 0 } else { amount };
             return used;
         }
-        if oldest.stamp + terms.window <= terms.now {
-            let expired = self.charges.partition_point(|charge| charge.stamp + terms.window <= terms.now);
-            self.total -= self.charges.drain(..expired).map(|charge| charge.amount).sum::<u64>();
+        if let Some(older) = &mut self.older {
+            while let Some(expired) = older.charges.pop_front_if(|oldest| terms.has_expired(oldest.stamp)) {
+                older.total -= expired.amount;
+            }
+            self.older.take_if(|older| older.charges.is_empty());
         }
-        self.total
+        if terms.has_expired(stamp) {
+            self.newest.amount = 0;
+        }
+        self.total()
     }
 
     /// How long until no more than `target` is spent. Call [`Self::used`] first.
-    #[inline]
+    #[inline(always)]
     pub(super) fn time_until(&self, target: u64, terms: &Terms) -> Micros {
-        let mut left = self.total;
-        for charge in &self.charges {
-            let time = if terms.is_bucket() {
-                terms.time_to_drain(terms.owed(charge.amount).saturating_sub(target))
-            } else if charge.stamp == Algorithm::HELD {
-                // No one knows when a request will end.
-                return SECOND;
-            } else {
-                left -= charge.amount;
-                if left > target {
-                    continue;
-                }
-                terms.window
-            };
-            return (charge.stamp + time - terms.now).max(0);
-        }
-        0
+        let mut left = self.total();
+        let frees_enough = |charge: &&Charge| {
+            left -= charge.amount;
+            left <= target
+        };
+        let older = self.older.as_ref().and_then(|older| older.charges.iter().find(frees_enough));
+        let time = match *older.unwrap_or(&self.newest) {
+            Charge { amount: 0, .. } => 0,
+            // No one knows when a request will end.
+            Charge { stamp: Algorithm::HELD, .. } => SECOND,
+            Charge { stamp, amount } if terms.is_bucket() => {
+                stamp + terms.time_to_drain(terms.owed(amount).saturating_sub(target)) - terms.now
+            }
+            Charge { stamp, .. } => stamp + terms.window - terms.now,
+        };
+        time.max(0)
     }
 
     /// Spends `amount`, and returns the stamp that a refund must name. Call [`Self::used`] first.
-    #[inline]
+    #[inline(always)]
     pub(super) fn add(&mut self, amount: u64, stamp: Micros, terms: &Terms) -> Micros {
-        let amount = amount.min(Self::MAX_TOTAL - self.total);
-        self.total += amount;
-        match (self.charges.last_mut(), terms.algorithm) {
-            (Some(open), Algorithm::Fixed | Algorithm::Calendar(_)) => {
-                open.amount += amount;
-                return open.stamp;
-            }
-            (Some(level), Algorithm::Bucket { .. }) => {
-                let owed = terms.owed(level.amount);
-                let drained = terms.drained_since(level.stamp).min(owed);
-                level.stamp += terms.time_to_drain(drained);
-                level.amount = owed - drained + amount;
-                self.total = level.amount;
+        let amount = amount.min(Self::MAX_TOTAL.saturating_sub(self.total()));
+        let newest = self.newest;
+        self.newest = match terms.algorithm {
+            _ if amount == 0 => newest,
+            _ if newest.amount == 0 => Charge { stamp, amount },
+            Algorithm::Fixed | Algorithm::Calendar(_) => Charge { amount: newest.amount + amount, ..newest },
+            Algorithm::Bucket { .. } => {
+                let owed = terms.owed(newest.amount);
+                let drained = terms.drained_since(newest.stamp).min(owed);
+                self.newest = Charge {
+                    stamp: newest.stamp + terms.time_to_drain(drained),
+                    amount: owed - drained + amount,
+                };
+                return stamp;
             }
             // Threads read the clock before they take the lock, so a stamp can arrive a little late.
-            (Some(last), _) if stamp <= last.stamp || terms.same_cell(last.stamp, stamp) => {
-                *last = Charge { stamp: last.stamp.max(stamp), amount: last.amount + amount };
-                return last.stamp;
+            _ if stamp <= newest.stamp || terms.same_cell(newest.stamp, stamp) => {
+                Charge { stamp: newest.stamp.max(stamp), amount: newest.amount + amount }
             }
-            _ => self.charges.push(Charge { stamp, amount }),
-        }
-        stamp
+            _ => {
+                self.older = Some(Older::push(self.older.take(), newest));
+                Charge { stamp, amount }
+            }
+        };
+        self.newest.stamp
     }
 
     /// Undoes a charge, as far as it has not expired. No later charge gains from it.
@@ -156,17 +191,38 @@ impl Counter {
         self.used(terms);
         let holds_it = |held: &Charge| match terms.algorithm {
             Algorithm::Bucket { .. } => true,
-            Algorithm::Rolling => held.stamp >= charge.stamp && terms.same_cell(held.stamp, charge.stamp),
+            Algorithm::Rolling => held.stamp >= charge.stamp && terms.same_cell(charge.stamp, held.stamp),
             _ => held.stamp == charge.stamp,
         };
-        let Some(index) = self.charges.iter().position(holds_it) else { return };
         let drained = if terms.is_bucket() { terms.drained_since(charge.stamp) } else { 0 };
-        let held = &mut self.charges[index];
-        let amount = charge.amount.saturating_sub(drained).min(held.amount);
-        held.amount -= amount;
-        self.total -= amount;
-        if held.amount == 0 {
-            self.charges.remove(index);
+        let mut due = charge.amount.saturating_sub(drained);
+        if holds_it(&self.newest) && due < self.newest.amount {
+            self.newest.amount -= due;
+            return;
         }
+        let lessen = |held: Charge| {
+            let given = if holds_it(&held) { std::mem::take(&mut due) } else { 0 };
+            Charge { amount: held.amount.saturating_sub(given), ..held }
+        };
+        *self = self.charges().map(lessen).collect();
+    }
+}
+
+/// From charges that are in order, oldest first.
+impl FromIterator<Charge> for Counter {
+    fn from_iter<I: IntoIterator<Item = Charge>>(charges: I) -> Self {
+        charges.into_iter().filter(|charge| charge.amount > 0).fold(Self::default(), |before, newest| Self {
+            older: (!before.is_empty()).then(|| Older::push(before.older, before.newest)),
+            newest,
+        })
+    }
+}
+
+impl Older {
+    fn push(older: Option<Box<Self>>, charge: Charge) -> Box<Self> {
+        let mut older = older.unwrap_or_default();
+        older.charges.push_back(charge);
+        older.total += charge.amount;
+        older
     }
 }

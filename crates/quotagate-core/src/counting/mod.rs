@@ -2,6 +2,7 @@
 
 mod calendar;
 mod counter;
+mod index;
 mod shard;
 mod store;
 
@@ -52,6 +53,7 @@ impl Algorithm {
     }
 
     /// The time that a charge made now carries. It expires one window after that time.
+    #[inline]
     fn stamp(&self, window: Micros, now: Now) -> Micros {
         match self {
             Self::Calendar(calendar) => now.steady + calendar.time_left(window, now.wall) - window,

@@ -1,15 +1,16 @@
 //! All counters of a process, and the one atomic operation on them.
 
-use std::hash::RandomState;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard, RwLock};
+use siphasher::sip::SipHasher13;
 use smallvec::SmallVec;
 
 use super::Algorithm;
 use super::counter::{Charge, Counter, Terms};
-use super::shard::{Row, Shard, hash};
+use super::shard::{Row, Shard};
 use crate::plan::{Claim, Plan};
 use crate::policy::{Budget, Policy};
 use crate::subject::Subject;
@@ -21,7 +22,7 @@ const SMALLEST_SWEEP: usize = 1024;
 
 /// Exact counters under a memory cap, safe to share between threads.
 pub struct Counters {
-    keys: RandomState,
+    hasher: SipHasher13,
     shards: Box<[Mutex<Shard>]>,
     shard_cap: usize,
     budgets: RwLock<Known>,
@@ -65,11 +66,12 @@ fn marker_terms(budget: &Budget, now: Micros) -> Terms<'static> {
 impl Counters {
     /// Empty counters that take about `memory_cap` bytes at most.
     pub fn new(memory_cap: usize) -> Self {
-        let keys = RandomState::new();
+        let random = RandomState::new();
+        let hasher = SipHasher13::new_with_keys(random.hash_one(0), random.hash_one(1));
         Self {
-            shards: (0..SHARDS).map(|_| Mutex::new(Shard::new(keys.clone()))).collect(),
-            keys,
-            shard_cap: (memory_cap / SHARDS).clamp(SMALLEST_SWEEP, 1 << 30),
+            shards: (0..SHARDS).map(|_| Mutex::new(Shard::new(hasher))).collect(),
+            hasher,
+            shard_cap: (memory_cap / SHARDS).clamp(SMALLEST_SWEEP, Shard::LARGEST),
             budgets: RwLock::default(),
             next_shard: AtomicUsize::new(0),
             evicted: AtomicU64::new(0),
@@ -99,7 +101,7 @@ impl Counters {
     /// Checks every claim of a plan and charges them together, in one step that no other thread can
     /// see half of. The results are left in the claims.
     pub fn charge(&self, policy: &Policy, plan: &mut Plan, now: Now) {
-        self.with_rows(plan, now, |claims, rows| {
+        self.with_rows(plan, now, |claims, mut rows| {
             for claim in &mut *claims {
                 let budget = policy.budget_of(claim);
                 let terms = terms(budget, claim.limit, now.steady);
@@ -112,21 +114,26 @@ impl Counters {
                 let terms = terms(budget, claim.limit, now.steady);
                 claim.granted = claim.grant(admitted);
                 claim.fits = claim.has_room();
-                rows.update(claim.subject, budget.id, |counter| {
-                    if claim.granted > 0 {
-                        let stamp = budget.algorithm.stamp(budget.window, now);
-                        claim.stamp = counter.add(claim.granted, stamp, &terms);
-                        claim.used = claim.used.saturating_add(claim.granted);
-                    }
-                    claim.reset = counter.time_until(claim.reset_target(admitted), &terms);
-                });
+                rows.update(
+                    claim.subject,
+                    budget.id,
+                    #[inline(always)]
+                    |counter| {
+                        if claim.granted > 0 {
+                            let stamp = budget.algorithm.stamp(budget.window, now);
+                            claim.stamp = counter.add(claim.granted, stamp, &terms);
+                            claim.used = claim.used.saturating_add(claim.granted);
+                        }
+                        claim.reset = counter.time_until(claim.reset_target(admitted), &terms);
+                    },
+                );
             }
         });
     }
 
     /// Gives back what the chosen claims of a charged plan were granted.
     pub fn refund(&self, policy: &Policy, plan: &mut Plan, now: Now, chosen: impl Fn(&Claim) -> bool) {
-        self.with_rows(plan, now, |claims, rows| {
+        self.with_rows(plan, now, |claims, mut rows| {
             for claim in claims.iter_mut().filter(|claim| claim.granted > 0 && chosen(claim)) {
                 let budget = policy.budget_of(claim);
                 let charge = Charge { stamp: claim.stamp, amount: std::mem::take(&mut claim.granted) };
@@ -140,9 +147,9 @@ impl Counters {
     pub fn first_refusal(&self, policy: &Policy, plan: &Plan, claim: &Claim, now: Now) -> bool {
         let (budget, Subject(subject)) = (policy.budget_of(claim), plan.subject(claim));
         let terms = marker_terms(budget, now.steady);
-        let hash = hash(&self.keys, subject);
-        let mut shard = self.shards[shard_of(hash)].lock();
-        let mut row = Row { subject, hash, offset: shard.find(hash, subject) };
+        let mut row = Row::of(subject, &self.hasher);
+        let mut shard = self.shards[shard_of(&row)].lock();
+        shard.find(&mut row);
         let first = shard.update(&mut row, budget.id | 1, |marker| {
             let first = marker.used(&terms) == 0;
             if first {
@@ -166,10 +173,10 @@ impl Counters {
     pub fn clear(&self, chosen: impl Fn(Subject) -> bool) {
         for shard in &self.shards {
             let mut shard = shard.lock();
-            let offsets = shard.offsets();
-            if offsets.iter().any(|&offset| chosen(Subject(shard.subject(offset)))) {
-                shard.rebuild(&offsets, |subject, _, counter| {
-                    let held = counter.charges().iter().any(|charge| charge.stamp == Algorithm::HELD);
+            let positions = shard.positions();
+            if positions.iter().any(|&position| chosen(Subject(shard.subject(position)))) {
+                shard.rebuild(&positions, |subject, _, counter| {
+                    let held = counter.charges().any(|charge| charge.stamp == Algorithm::HELD);
                     held || !chosen(Subject(subject))
                 });
             }
@@ -187,28 +194,35 @@ impl Counters {
     }
 
     /// Runs `work` with the rows of all of a plan's subjects locked.
-    #[inline]
-    fn with_rows(&self, plan: &mut Plan, now: Now, work: impl FnOnce(&mut [Claim], &mut Locked)) {
-        let (claims, subjects) = plan.split();
-        let mut locked = Locked { rows: SmallVec::new(), shards: SmallVec::new() };
-        for subject in subjects {
-            locked.rows.push((Row { subject, hash: hash(&self.keys, subject), offset: None }, 0));
-        }
-        // Locks are taken in ascending order, so that two plans cannot deadlock.
-        let mut lowest = 0;
-        while let Some(next) =
-            locked.rows.iter().map(|(row, _)| shard_of(row.hash)).filter(|&shard| shard >= lowest).min()
-        {
-            let shard = self.shards[next].lock();
-            for (row, guard) in locked.rows.iter_mut().filter(|(row, _)| shard_of(row.hash) == next) {
-                row.offset = shard.find(row.hash, row.subject);
-                *guard = locked.shards.len();
+    #[inline(always)]
+    fn with_rows(&self, plan: &mut Plan, now: Now, work: impl FnOnce(&mut [Claim], Locked)) {
+        let (claims, mut subjects) = plan.split();
+        let (mut one_row, mut one_shard, mut rows, mut shards);
+        let locked = if subjects.len() == 1 {
+            one_row = [(Row::of(subjects.next().unwrap_or_default(), &self.hasher), 0)];
+            one_shard = [self.shards[shard_of(&one_row[0].0)].lock()];
+            one_shard[0].find(&mut one_row[0].0);
+            Locked { rows: &mut one_row, shards: &mut one_shard }
+        } else {
+            (rows, shards) = (SmallVec::<[_; 4]>::new(), SmallVec::<[_; 4]>::new());
+            subjects.for_each(|subject| rows.push((Row::of(subject, &self.hasher), 0)));
+            // Locks are taken in ascending order, so that two plans cannot deadlock.
+            let mut lowest = 0;
+            while let Some(next) =
+                rows.iter().map(|(row, _)| shard_of(row)).filter(|&shard| shard >= lowest).min()
+            {
+                let shard = self.shards[next].lock();
+                for (row, guard) in rows.iter_mut().filter(|(row, _)| shard_of(row) == next) {
+                    shard.find(row);
+                    *guard = shards.len();
+                }
+                shards.push(shard);
+                lowest = next + 1;
             }
-            locked.shards.push(shard);
-            lowest = next + 1;
-        }
-        work(claims, &mut locked);
-        for shard in &mut locked.shards {
+            Locked { rows: &mut rows, shards: &mut shards }
+        };
+        work(claims, Locked { rows: locked.rows, shards: locked.shards });
+        for shard in locked.shards {
             self.sweep_if_due(shard, now);
         }
     }
@@ -227,46 +241,46 @@ impl Counters {
             Some(terms) => counter.used(&terms) as f32 / terms.capacity() as f32,
             None => 0.0,
         };
-        shard.rebuild(&shard.offsets(), |_, id, counter| used(id, counter) > 0.0);
+        shard.rebuild(&shard.positions(), |_, id, counter| used(id, counter) > 0.0);
 
         // Freeing a quarter at a time keeps the cost of each new subject constant.
         let mut excess = shard.bytes().saturating_sub(self.shard_cap / 4 * 3);
         if excess > 0 {
-            let mut offsets = shard.offsets();
-            offsets.sort_by_cached_key(|&offset| {
-                let shares = shard.counters(offset).map(|(id, mut counter)| used(id, &mut counter));
+            let mut positions = shard.positions();
+            positions.sort_by_cached_key(|&position| {
+                let shares = shard.counters(position).map(|(id, mut counter)| used(id, &mut counter));
                 let share = shares.fold(0.0, f32::max);
-                (share >= 1.0, !Subject(shard.subject(offset)).is_anonymous(), share.to_bits())
+                (share >= 1.0, !Subject(shard.subject(position)).is_anonymous(), share.to_bits())
             });
-            offsets.retain(|&offset| {
+            positions.retain(|&position| {
                 let keep = excess == 0;
                 if !keep {
-                    excess = excess.saturating_sub(shard.row_bytes(offset));
-                    let counters = shard.counters(offset).filter(|(id, _)| id & 1 == 0).count();
+                    excess = excess.saturating_sub(shard.row_bytes(position));
+                    let counters = shard.counters(position).filter(|(id, _)| id & 1 == 0).count();
                     self.evicted.fetch_add(counters as u64, Relaxed);
                 }
                 keep
             });
-            offsets.sort_unstable();
-            shard.rebuild(&offsets, |_, _, _| true);
+            positions.sort_unstable();
+            shard.rebuild(&positions, |_, _, _| true);
         }
         shard.sweep_at = (shard.bytes() * 3 / 2).clamp(SMALLEST_SWEEP, self.shard_cap);
     }
 }
 
 /// Uses bits that the shard's own index does not.
-fn shard_of(hash: u64) -> usize {
-    (hash >> 40) as usize % SHARDS
+fn shard_of(row: &Row) -> usize {
+    (row.hash >> 40) as usize % SHARDS
 }
 
 /// A plan's rows, each with the position of its shard's guard.
-struct Locked<'a> {
-    rows: SmallVec<[(Row<'a>, usize); 4]>,
-    shards: SmallVec<[MutexGuard<'a, Shard>; 4]>,
+struct Locked<'a, 'b> {
+    rows: &'a mut [(Row<'b>, usize)],
+    shards: &'a mut [MutexGuard<'b, Shard>],
 }
 
-impl Locked<'_> {
-    #[inline]
+impl Locked<'_, '_> {
+    #[inline(always)]
     fn update<R>(&mut self, subject: u32, id: u32, change: impl FnOnce(&mut Counter) -> R) -> R {
         let (row, guard) = &mut self.rows[subject as usize];
         self.shards[*guard].update(row, id, change)
