@@ -1,5 +1,6 @@
 //! The `quotagate` command.
 
+mod admin;
 mod cli;
 mod gateway;
 mod logging;

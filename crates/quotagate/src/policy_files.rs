@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -16,6 +17,10 @@ const MAX_FILE: u64 = 16 << 20;
 /// Comparing the files' metadata by path sees a write, a rename and a moved symlink alike, on any file
 /// system. A change is taken up once it has stood for one look, so that a half-written file is not.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
+
+/// How many reloads took effect, and how many were refused.
+pub(crate) static RELOADS: AtomicU64 = AtomicU64::new(0);
+pub(crate) static FAILED_RELOADS: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone)]
 pub(crate) struct PolicyFiles {
@@ -78,6 +83,7 @@ impl PolicyFiles {
             anyhow::ensure!(signalled || !emptied, "the policy file is empty; send SIGHUP if that is meant");
             self.parse(&texts)
         });
+        if policy.is_ok() { &RELOADS } else { &FAILED_RELOADS }.fetch_add(1, Relaxed);
         match policy {
             Ok(policy) => {
                 limiter.reload(policy);

@@ -19,6 +19,7 @@ mod tidy;
 mod writer;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -69,6 +70,7 @@ struct Shared {
     queue: Arc<queue::Queue>,
     writer: Mutex<writer::Writer>,
     scans: Semaphore,
+    failing: AtomicBool,
 }
 
 struct Background([AbortHandle; 2]);
@@ -83,7 +85,8 @@ impl AuditLog {
         let queue = Arc::new(queue::Queue::new(settings.queue_bytes));
         let writer = Mutex::new(writer::Writer::new(Arc::clone(&queue))?);
         let scans = Semaphore::new(PARALLEL_SCANS);
-        let shared = Arc::new(Shared { database, settings, clock: Box::new(clock), queue, writer, scans });
+        let (clock, failing) = (Box::new(clock), AtomicBool::new(false));
+        let shared = Arc::new(Shared { database, settings, clock, queue, writer, scans, failing });
         let writing = repeat(&shared, WRITE_EVERY, "writing", |shared| async move { shared.flush().await });
         let tidying = repeat(&shared, TIDY_EVERY, "tidying", |shared| async move { shared.tidy().await });
         Ok(Self { shared, background: Arc::new(Background([writing, tidying])) })
@@ -102,6 +105,11 @@ impl AuditLog {
     /// Roughly how many bytes wait to be written.
     pub fn queued_bytes(&self) -> usize {
         self.shared.queue.bytes()
+    }
+
+    /// Whether the latest attempt to write failed.
+    pub fn is_failing(&self) -> bool {
+        self.shared.failing.load(Relaxed)
     }
 
     /// Writes everything that was recorded before the call. After an error it still waits in the queue.
@@ -132,7 +140,9 @@ impl std::fmt::Debug for AuditLog {
 
 impl Shared {
     async fn flush(&self) -> Result<()> {
-        self.writer.lock().await.flush(&self.database, (self.clock)()).await
+        let outcome = self.writer.lock().await.flush(&self.database, (self.clock)()).await;
+        self.failing.store(outcome.is_err(), Relaxed);
+        outcome
     }
 
     async fn tidy(&self) -> Result<()> {

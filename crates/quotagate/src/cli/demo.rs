@@ -1,6 +1,7 @@
 //! `quotagate demo`
 
 use std::net::Ipv4Addr;
+use std::path::Path;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,11 +11,13 @@ use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use jiff::Timestamp;
 use quotagate_core::{Policy, Source};
+use quotagate_db::{KeyCaps, NewKey};
 use serde_json::json;
 use tokio::net::TcpListener;
 
-use crate::gateway::{Deployment, Gateway};
+use crate::gateway::{Deployment, Gateway, Storage};
 use crate::proxy::{Upstream, UpstreamUrl};
 
 const POLICY: &str = include_str!("demo.toml");
@@ -26,21 +29,27 @@ pub(super) struct Demo {
 }
 
 impl Demo {
-    pub(super) fn run(self) -> anyhow::Result<()> {
+    pub(super) fn run(mut self) -> anyhow::Result<()> {
         let _log = crate::logging::start(self.deployment.log_level);
+        let scratch = tempfile::Builder::new().prefix("quotagate-demo-").tempdir()?;
+        self.deployment.storage.data.get_or_insert_with(|| scratch.path().into());
         crate::server::block_on(async {
             let api = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
             let upstream =
                 Upstream::new(UpstreamUrl::parse(&format!("http://{}", api.local_addr()?))?, false)?;
             let policy = Policy::load(&Source::new("demo.toml", POLICY), None)?;
             let gateway = Gateway::start(policy, upstream, self.deployment).await?;
-            super::print(&format!("{}{}", gateway.banner(), tour(gateway.url())))?;
+            let Storage { directory, folder, .. } = gateway.storage();
+            let key = directory.create_key(NewKey::for_user("demo"), KeyCaps::default(), Timestamp::now());
+            let tour = tour(gateway.url(), &key.await?.secret, folder);
+            super::print(&format!("{}{tour}", gateway.banner()))?;
             gateway.run(serve_sample_api(api)).await
         })
     }
 }
 
-fn tour(url: &str) -> String {
+fn tour(url: &str, secret: &str, folder: &Path) -> String {
+    let data = format!("--data '{}'", folder.display().to_string().replace('\'', r"'\''"));
     format!(
         "
 A sample API runs behind the gateway, under this policy:
@@ -57,6 +66,16 @@ Then let curl wait as long as Retry-After says:
 Only wrong passwords count here (the right one is `open sesame`):
 
   curl -i -d 'a guess' {url}/api/sign-in
+
+This key belongs to the user `demo`, whose budgets are apart from your address's:
+
+  curl -i -H 'Authorization: Bearer {secret}' {url}/api/hello
+
+See what that user has spent and done, and give them a higher figure:
+
+  quotagate usage demo {data}
+  quotagate audit --user demo {data}
+  quotagate users set demo --limit hello=50 {data}
 
 Ctrl-C stops the demo.
 ",

@@ -1,8 +1,15 @@
 //! The commands, one module each.
 
+mod audit;
 mod check;
+mod client;
 mod demo;
+mod keys;
+mod moment;
 mod serve;
+mod table;
+mod usage;
+mod users;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -20,8 +27,30 @@ enum Command {
     Serve(serve::Serve),
     /// Check a policy, and list all of its errors
     Check(check::Check),
+    /// Create, list, revoke and rotate API keys
+    Keys(Managed<keys::Keys>),
+    /// Set and show users' roles, organisations and negotiated figures
+    Users(Managed<users::Users>),
+    /// Show what a user or an address has spent; this spends nothing
+    Usage(usage::Usage),
+    /// Clear the counts of a user, of an address, or of everyone
+    Reset(usage::Clear),
+    /// Search, export or follow the audit log
+    Audit(audit::Audit),
     /// Print the JSON Schema of a policy file, for editors
     Schema,
+}
+
+/// A group of commands that manage a running gateway.
+#[derive(clap::Args)]
+struct Managed<C: clap::Subcommand> {
+    #[command(subcommand)]
+    command: C,
+    /// Print JSON, one object a line
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(flatten)]
+    target: client::Target,
 }
 
 /// Marks an error as one in what the user gave, which exits with 2 as a bad flag does.
@@ -41,6 +70,11 @@ pub(crate) fn run() -> ExitCode {
         Command::Demo(demo) => demo.run(),
         Command::Serve(serve) => serve.run(),
         Command::Check(check) => check.run(),
+        Command::Keys(keys) => keys.target.run(async |admin| keys.command.run(admin, keys.json).await),
+        Command::Users(users) => users.target.run(async |admin| users.command.run(admin, users.json).await),
+        Command::Usage(usage) => usage.run(),
+        Command::Reset(reset) => reset.run(),
+        Command::Audit(audit) => audit.run(),
         Command::Schema => print(&quotagate_core::json_schema()),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
@@ -52,8 +86,13 @@ pub(crate) fn run() -> ExitCode {
 
 /// Writes a result to standard output. A reader that has had enough, such as `head`, is no error.
 pub(crate) fn print(text: &str) -> anyhow::Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
+    print_part(text.as_bytes()).map(drop)
+}
+
+/// Writes a part of a long result, and tells whether the reader wants more.
+fn print_part(bytes: &[u8]) -> anyhow::Result<bool> {
+    match std::io::stdout().write_all(bytes) {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
+        written => Ok(written.is_ok()),
     }
 }

@@ -5,6 +5,7 @@
 
 mod activity;
 mod connection;
+mod side_port;
 mod socket;
 
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};

@@ -4,6 +4,7 @@
 mod support;
 
 mod addresses;
+mod admin_keys;
 mod commands;
 mod cors;
 mod counting;

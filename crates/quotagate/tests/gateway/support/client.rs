@@ -119,6 +119,14 @@ impl Call {
         self
     }
 
+    pub(crate) fn json(self, value: &serde_json::Value) -> Self {
+        self.header("content-type", "application/json").body(full(value.to_string()))
+    }
+
+    pub(crate) fn bearer(self, token: &str) -> Self {
+        self.header("authorization", &format!("Bearer {token}"))
+    }
+
     /// Sets `X-Forwarded-For`.
     pub(crate) fn caller(self, addresses: &str) -> Self {
         self.header("x-forwarded-for", addresses)

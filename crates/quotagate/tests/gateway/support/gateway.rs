@@ -51,6 +51,11 @@ impl Setup {
         self
     }
 
+    /// Keeps its data in the database at `url`, from [`quotagate_servers::Postgres::fresh_database`].
+    pub(crate) fn database(self, url: &str) -> Self {
+        self.flags(&["--database", url])
+    }
+
     /// Starts it in front of an [`Upstream::new`].
     pub(crate) async fn serve(self) -> (Gateway, Upstream) {
         let upstream = Upstream::new().await;
@@ -89,6 +94,7 @@ pub(crate) struct Gateway {
     pub(crate) scratch: Scratch,
     /// As announced, such as `http://127.0.0.1:40123`.
     pub(crate) url: String,
+    pub(crate) admin_url: String,
 }
 
 impl Gateway {
@@ -96,7 +102,8 @@ impl Gateway {
     pub(crate) async fn launch(mut command: Command, scratch: Scratch) -> Self {
         let mut process = Process::spawn(&mut command);
         let url = process.announced("listening on ").await;
-        Self { process, command, scratch, url }
+        let admin_url = process.announced("admin on ").await;
+        Self { process, command, scratch, url, admin_url }
     }
 
     /// Stops it cleanly. After this the log is complete.

@@ -10,6 +10,7 @@
 //! Everything listens on a free loopback port and stops when it is dropped. Every wait ends in a
 //! failure after [`PATIENCE`], so a fault never hangs the run.
 
+mod admin;
 mod answer;
 mod certificate;
 mod client;
@@ -20,6 +21,7 @@ mod upstream;
 
 use std::time::Duration;
 
+pub(crate) use admin::{Key, on_both_databases};
 pub(crate) use answer::Answer;
 pub(crate) use certificate::Certificate;
 pub(crate) use client::{Body, Call, Connection, Protocol, full, next_data, streamed};

@@ -1,0 +1,111 @@
+//! The admin token, and the files by which commands find a gateway.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::Context;
+use http::HeaderMap;
+use http::header::AUTHORIZATION;
+use subtle::ConstantTimeEq;
+
+use crate::cli::BadInput;
+
+const TOKEN_FILE: &str = "admin-token";
+const URL_FILE: &str = "admin-url";
+/// Nothing limits guesses, so a token must be too long to guess.
+const SHORTEST_TOKEN: usize = 16;
+
+pub(crate) struct Token(String);
+
+impl Token {
+    pub(crate) fn given(text: &str) -> Result<Self, BadInput> {
+        Self::parse(text, "--admin-token")
+    }
+
+    fn parse(text: &str, source: &str) -> Result<Self, BadInput> {
+        let text = text.trim_start_matches('\u{feff}').trim();
+        if text.len() < SHORTEST_TOKEN || !text.bytes().all(|byte| byte.is_ascii_graphic()) {
+            let rule = format!("must be {SHORTEST_TOKEN} or more ASCII characters, with no spaces");
+            return Err(BadInput(format!("{source} {rule}")));
+        }
+        Ok(Self(text.into()))
+    }
+
+    /// The token in a data folder, if it has one.
+    pub(crate) fn stored(folder: &Path) -> anyhow::Result<Option<Self>> {
+        let file = folder.join(TOKEN_FILE);
+        let text = if_found(fs::read_to_string(&file)).with_context(|| unreadable(&file))?;
+        Ok(text.map(|text| Self::parse(&text, &format!("the token in {}", file.display()))).transpose()?)
+    }
+
+    /// A token that was given never reaches the disk. Otherwise the folder's is used, or made.
+    pub(super) fn settle(given: Option<Self>, folder: &Path) -> anyhow::Result<Self> {
+        if let Some(token) = given {
+            if_found(fs::remove_file(folder.join(TOKEN_FILE)))?;
+            return Ok(token);
+        }
+        if let Some(token) = Self::stored(folder)? {
+            return Ok(token);
+        }
+        let token = format!("{:032x}{:032x}", random()?, random()?);
+        // It is private from the start, and appears whole or not at all.
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        writeln!(file, "{token}")?;
+        file.as_file().sync_all()?;
+        file.persist(folder.join(TOKEN_FILE))?;
+        Ok(Self(token))
+    }
+
+    pub(crate) fn secret(&self) -> &str {
+        &self.0
+    }
+
+    pub(super) fn is_in(&self, headers: &HeaderMap) -> bool {
+        let sent = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        sent.is_some_and(|(scheme, token)| {
+            scheme.eq_ignore_ascii_case("bearer") && token.trim().as_bytes().ct_eq(self.0.as_bytes()).into()
+        })
+    }
+}
+
+pub(super) fn random() -> Result<u128, getrandom::Error> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map(|()| u128::from_le_bytes(bytes))
+}
+
+/// Notes the admin API's URL in the folder. It counts only while the returned file is open, so after a
+/// crash no command sends the token to whatever has the port now.
+pub(super) fn publish_url(folder: &Path, url: &str) -> io::Result<File> {
+    // Writing over the old text takes no new room on a full disk.
+    let mut file =
+        File::options().create(true).write(true).truncate(false).mode(0o600).open(folder.join(URL_FILE))?;
+    let line = format!("{url}\n");
+    file.write_all(line.as_bytes())?;
+    file.set_len(line.len() as u64)?;
+    file.lock()?;
+    Ok(file)
+}
+
+/// The admin URL of the gateway that runs on this folder, if one does.
+pub(crate) fn running_url(folder: &Path) -> anyhow::Result<Option<String>> {
+    let path = folder.join(URL_FILE);
+    let read = |file: File| match file.try_lock_shared() {
+        Ok(()) => Ok(None),
+        Err(TryLockError::WouldBlock) => io::read_to_string(file).map(Some),
+        Err(TryLockError::Error(error)) => Err(error),
+    };
+    Ok(if_found(File::open(&path).and_then(read)).with_context(|| unreadable(&path))?.flatten())
+}
+
+fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+fn unreadable(file: &Path) -> String {
+    format!("cannot read {}", file.display())
+}

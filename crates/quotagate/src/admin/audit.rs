@@ -1,0 +1,98 @@
+//! `/v1/audit`
+
+use axum::response::{IntoResponse, Response};
+use axum::{BoxError, Json};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::header::CONTENT_TYPE;
+use quotagate_db::{AuditFilter, Format, Page, Paging, Record, RecordWriter};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::input::Query;
+use super::{Admin, Result, State};
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Export {
+    /// `jsonl` if absent.
+    #[param(inline)]
+    format: Option<Format>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Follow {
+    /// The `position` of the answer before; 0 for the log's start, and absent for now.
+    position: Option<i64>,
+}
+
+/// The records that were stored after some position.
+#[derive(Deserialize, Serialize, ToSchema)]
+pub(crate) struct Arrivals {
+    /// Sorted by time. When there are none, pause before asking again.
+    pub(crate) items: Vec<Record>,
+    /// What to send next time. It is valid on every node.
+    pub(crate) position: i64,
+}
+
+impl Admin {
+    /// Writes this node's waiting records, so that a reader sees what has just happened.
+    async fn catch_up(&self) {
+        let audit = self.storage.audit.clone();
+        if !audit.is_failing() {
+            // In a task, so that a reader who hangs up does not cut a write short. The log reports a
+            // failure itself, and what is stored can still be read.
+            drop(tokio::spawn(async move { audit.flush().await }).await);
+        }
+    }
+}
+
+/// Search the audit log
+#[utoipa::path(get, path = "/v1/audit", params(AuditFilter, Paging),
+    responses((status = 200, description = "Newest first", body = Page<Record>)))]
+pub(super) async fn search_audit(
+    admin: State,
+    Query(filter, paging): Query<AuditFilter, Paging>,
+) -> Result<Json<Page<Record>>> {
+    admin.catch_up().await;
+    Ok(Json(admin.storage.audit.search(&filter, &paging).await?))
+}
+
+/// Export the audit log
+///
+/// If the database fails midway, the connection is cut, so a part is never taken for the whole.
+#[utoipa::path(get, path = "/v1/audit/export", params(AuditFilter, Export),
+    responses((status = 200, description = "Every matching record, oldest first",
+        content((String = "application/jsonl"), (String = "text/csv")))))]
+pub(super) async fn export_audit(
+    admin: State,
+    Query(filter, export): Query<AuditFilter, Export>,
+) -> Result<Response> {
+    admin.catch_up().await;
+    let mut batches = Box::pin(admin.storage.audit.export(&filter)?.fuse());
+    // The first batch is read before the head is sent, so that its failure can be a problem.
+    let first = batches.try_next().await?.unwrap_or_default();
+    let format = export.format.unwrap_or_default();
+    let mut writer = RecordWriter::new(format);
+    let text = stream::iter([Ok(first)]).chain(batches).map(move |records| {
+        let mut text = Vec::new();
+        writer.write(&records?, &mut text)?;
+        Ok::<_, BoxError>(text)
+    });
+    let content_type = if format == Format::Csv { "text/csv; charset=utf-8" } else { "application/jsonl" };
+    Ok(([(CONTENT_TYPE, content_type)], axum::body::Body::from_stream(text)).into_response())
+}
+
+/// Follow the audit log
+///
+/// Asked again and again, it gives each record of every node once.
+#[utoipa::path(get, path = "/v1/audit/follow", params(AuditFilter, Follow),
+    responses((status = 200, description = "What is new", body = Arrivals)))]
+pub(super) async fn follow_audit(
+    admin: State,
+    Query(filter, follow): Query<AuditFilter, Follow>,
+) -> Result<Json<Arrivals>> {
+    let mut follower = admin.storage.audit.follow(&filter, follow.position).await?;
+    let items = follower.poll().await?;
+    Ok(Json(Arrivals { items, position: follower.position() }))
+}

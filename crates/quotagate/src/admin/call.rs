@@ -1,0 +1,40 @@
+//! One admin request, as the audit log records it.
+
+use std::net::IpAddr;
+
+use http::{Method, Request, StatusCode};
+use jiff::Timestamp;
+use quotagate_db::{Entry, Event};
+
+#[derive(Clone)]
+pub(super) struct Call {
+    pub(super) id: String,
+    pub(super) address: IpAddr,
+    pub(super) time: Timestamp,
+    method: Method,
+    path: String,
+}
+
+impl Call {
+    pub(super) fn new<B>(request: &Request<B>, address: IpAddr) -> Self {
+        let random = super::access::random().unwrap_or_default().to_le_bytes();
+        let id = uuid::Builder::from_random_bytes(random).into_uuid().to_string();
+        let (method, path) = (request.method().clone(), request.uri().path().into());
+        Self { id, address, time: Timestamp::now(), method, path }
+    }
+
+    /// The record of a change that this call has made.
+    pub(super) fn entry<'a>(&'a self, status: StatusCode, action: &'a str, target: &'a str) -> Entry<'a> {
+        Entry {
+            time_ms: self.time.as_millisecond(),
+            event: Event::Admin { action, target },
+            request_id: &self.id,
+            method: self.method.as_str(),
+            path: &self.path,
+            status: status.as_u16(),
+            address: Some(self.address),
+            duration_us: Timestamp::now().duration_since(self.time).as_micros().try_into().unwrap_or(0),
+            ..Entry::default()
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Why an admin request failed, as an RFC 9457 problem.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+
+use axum::Extension;
+use axum::response::{IntoResponse, Response};
+use http::header::RETRY_AFTER;
+use http::{HeaderValue, StatusCode};
+use quotagate_core::Problem;
+use quotagate_db::Error;
+
+#[derive(Debug)]
+pub(super) struct Failure(Box<Problem>);
+
+impl Failure {
+    pub(super) fn new(status: StatusCode, code: &'static str, detail: impl Into<Cow<'static, str>>) -> Self {
+        Problem::new(status, code, detail).into()
+    }
+
+    /// `fault` follows the field's name, as in "must not be empty".
+    pub(super) fn invalid(field: &str, fault: impl Display) -> Self {
+        Problem::bad_request(format!("`{field}` {fault}")).with("field", field).into()
+    }
+
+    pub(super) fn not_found(detail: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "not_found", detail)
+    }
+
+    pub(super) fn unavailable(detail: String) -> Self {
+        let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "database_unavailable", detail);
+        problem.with_header(RETRY_AFTER, HeaderValue::from_static("5")).into()
+    }
+
+    pub(super) fn internal(error: impl Display) -> Self {
+        tracing::error!(%error, "an admin request failed");
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", error.to_string())
+    }
+}
+
+impl From<Problem> for Failure {
+    fn from(problem: Problem) -> Self {
+        Self(Box::new(problem))
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let detail = error.to_string();
+        match error {
+            Error::Invalid { field, problem } => Self::invalid(field, problem),
+            Error::NoSuchKey => Self::not_found(detail),
+            Error::KeyEnded => Self::new(StatusCode::CONFLICT, "key_ended", detail),
+            Error::TooManyKeys { .. } => Self::new(StatusCode::CONFLICT, "too_many_keys", detail),
+            Error::Unavailable(_) => Self::unavailable(detail),
+            _ => Self::internal(detail),
+        }
+    }
+}
+
+impl From<tokio::task::JoinError> for Failure {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::internal(error)
+    }
+}
+
+impl IntoResponse for Failure {
+    // The port writes the body, since it knows the request's id.
+    fn into_response(self) -> Response {
+        (self.0.status, Extension(*self.0)).into_response()
+    }
+}

@@ -1,0 +1,139 @@
+//! `/v1/keys`
+
+use std::time::Duration;
+
+use axum::{Extension, Json};
+use http::StatusCode;
+use quotagate_db::{Entry, IssuedKey, Key, KeyCaps, KeyFilter, KeyUpdate, NewKey, Page, Paging};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::call::Call;
+use super::input::{Body, Query, Segment};
+use super::{Admin, Failure, Result, State};
+
+const MAX_BULK: usize = 10_000;
+
+/// Keys in a list.
+#[derive(Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Bulk<T> {
+    /// At most 10,000.
+    keys: Vec<T>,
+}
+
+/// How to rotate a key.
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Rotation {
+    /// How long the present secret goes on working; 0 if absent.
+    grace_seconds: u32,
+}
+
+impl Admin {
+    fn key_caps(&self) -> KeyCaps {
+        KeyCaps::default()
+    }
+
+    fn record_key(&self, call: &Call, status: StatusCode, action: &str, key: &Key) {
+        let (user, item) = (Some(key.user.as_str()), key.item.as_deref());
+        let entry = call.entry(status, action, &key.id);
+        self.storage.audit.record(Entry { user, key: Some(&key.id), item, ..entry });
+    }
+}
+
+/// Make a key
+///
+/// The answer holds its secret, which is never shown again.
+#[utoipa::path(post, path = "/v1/keys", request_body = NewKey,
+    responses((status = 201, description = "The key and its secret", body = IssuedKey)))]
+pub(super) async fn create_key(
+    admin: State,
+    call: Extension<Call>,
+    Body(new): Body<NewKey>,
+) -> Result<(StatusCode, Json<IssuedKey>)> {
+    let issued = admin.storage.directory.create_key(new, admin.key_caps(), call.time).await?;
+    admin.record_key(&call, StatusCode::CREATED, "key.create", &issued.key);
+    Ok((StatusCode::CREATED, Json(issued)))
+}
+
+/// Make many keys
+///
+/// Either all are made or none.
+#[utoipa::path(post, path = "/v1/keys/bulk", request_body = Bulk<NewKey>,
+    responses((status = 201, description = "The keys, in the order asked for", body = Bulk<IssuedKey>)))]
+pub(super) async fn create_keys(
+    admin: State,
+    call: Extension<Call>,
+    Body(new): Body<Bulk<NewKey>>,
+) -> Result<(StatusCode, Json<Bulk<IssuedKey>>)> {
+    if !(1..=MAX_BULK).contains(&new.keys.len()) {
+        return Err(Failure::invalid("keys", format!("must have 1 to {MAX_BULK} entries")));
+    }
+    let keys = admin.storage.directory.create_keys(new.keys, admin.key_caps(), call.time).await?;
+    for issued in &keys {
+        admin.record_key(&call, StatusCode::CREATED, "key.create", &issued.key);
+    }
+    Ok((StatusCode::CREATED, Json(Bulk { keys })))
+}
+
+/// List keys
+#[utoipa::path(get, path = "/v1/keys", params(KeyFilter, Paging),
+    responses((status = 200, description = "Newest first, revoked and expired ones too", body = Page<Key>)))]
+pub(super) async fn list_keys(
+    admin: State,
+    Query(filter, paging): Query<KeyFilter, Paging>,
+) -> Result<Json<Page<Key>>> {
+    Ok(Json(admin.storage.directory.list_keys(&filter, &paging).await?))
+}
+
+/// Read a key
+#[utoipa::path(get, path = "/v1/keys/{id}", params(("id" = String, Path)),
+    responses((status = 200, description = "The key", body = Key)))]
+pub(super) async fn get_key(admin: State, Segment(id): Segment) -> Result<Json<Key>> {
+    Ok(Json(admin.storage.directory.get_key(&id).await?))
+}
+
+/// Change a key's name, scopes or figure
+#[utoipa::path(patch, path = "/v1/keys/{id}", params(("id" = String, Path)), request_body = KeyUpdate,
+    responses((status = 200, description = "The changed key", body = Key)))]
+pub(super) async fn change_key(
+    admin: State,
+    call: Extension<Call>,
+    Segment(id): Segment,
+    Body(update): Body<KeyUpdate>,
+) -> Result<Json<Key>> {
+    let key = admin.storage.directory.update_key(&id, update, call.time).await?;
+    admin.record_key(&call, StatusCode::OK, "key.change", &key);
+    Ok(Json(key))
+}
+
+/// Revoke a key
+#[utoipa::path(delete, path = "/v1/keys/{id}", params(("id" = String, Path)),
+    responses((status = 200, description = "The revoked key", body = Key)))]
+pub(super) async fn revoke_key(
+    admin: State,
+    call: Extension<Call>,
+    Segment(id): Segment,
+) -> Result<Json<Key>> {
+    let key = admin.storage.directory.revoke_key(&id, call.time).await?;
+    admin.record_key(&call, StatusCode::OK, "key.revoke", &key);
+    Ok(Json(key))
+}
+
+/// Give a key a new secret
+///
+/// It keeps its id and its counters.
+#[utoipa::path(post, path = "/v1/keys/{id}/rotate", params(("id" = String, Path)), request_body = Rotation,
+    responses((status = 200, description = "The key and its new secret", body = IssuedKey)))]
+pub(super) async fn rotate_key(
+    admin: State,
+    call: Extension<Call>,
+    Segment(id): Segment,
+    Body(rotation): Body<Rotation>,
+) -> Result<Json<IssuedKey>> {
+    let grace = Duration::from_secs(rotation.grace_seconds.into());
+    let issued = admin.storage.directory.rotate_key(&id, grace, call.time).await?;
+    admin.record_key(&call, StatusCode::OK, "key.rotate", &issued.key);
+    Ok(Json(issued))
+}

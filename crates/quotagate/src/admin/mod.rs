@@ -1,0 +1,72 @@
+//! The admin API: keys, users, usage, the audit log, health and metrics.
+//!
+//! It is served on the main thread, so its queries never hold up the workers, and a full public port
+//! does not shut the operator out.
+
+mod access;
+mod audit;
+mod call;
+mod failure;
+mod input;
+mod keys;
+mod monitoring;
+mod openapi;
+mod port;
+mod usage;
+mod users;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::routing::{get, post};
+use http::StatusCode;
+use prometheus_client::registry::Registry;
+use quotagate_limiter::Limiter;
+use tokio_util::task::TaskTracker;
+
+pub(crate) use self::access::{Token, running_url};
+pub(crate) use self::audit::Arrivals;
+use self::failure::Failure;
+pub(crate) use self::port::AdminPort;
+pub(crate) use self::usage::whose;
+use crate::gateway::Storage;
+
+/// The parts of a gateway that the API works on.
+pub(crate) struct Admin {
+    pub(crate) limiter: Limiter,
+    pub(crate) storage: Storage,
+    /// The workers' open connections.
+    pub(crate) connections: TaskTracker,
+    /// What other parts count as it happens.
+    pub(crate) metrics: Registry,
+}
+
+type State = axum::extract::State<Arc<Admin>>;
+type Result<T> = std::result::Result<T, Failure>;
+
+/// All other paths need the token.
+const OPEN_PATHS: [&str; 2] = ["/healthz", "/openapi.json"];
+
+fn routes(admin: Admin) -> Router {
+    Router::new()
+        .route("/v1/keys", get(keys::list_keys).post(keys::create_key))
+        .route("/v1/keys/bulk", post(keys::create_keys))
+        .route("/v1/keys/{id}", get(keys::get_key).patch(keys::change_key).delete(keys::revoke_key))
+        .route("/v1/keys/{id}/rotate", post(keys::rotate_key))
+        .route("/v1/users", get(users::list_users))
+        .route("/v1/users/{user}", get(users::get_user).patch(users::set_user))
+        .route("/v1/usage", get(usage::get_usage))
+        .route("/v1/reset", post(usage::reset_counts))
+        .route("/v1/audit", get(audit::search_audit))
+        .route("/v1/audit/export", get(audit::export_audit))
+        .route("/v1/audit/follow", get(audit::follow_audit))
+        .route("/healthz", get(monitoring::health))
+        .route("/metrics", get(monitoring::metrics))
+        .route("/openapi.json", get(openapi::document))
+        .fallback(async || Failure::not_found("There is no such path; /openapi.json lists them all."))
+        .method_not_allowed_fallback(async || {
+            let detail = "This path does not take this method; see the Allow header.";
+            Failure::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", detail)
+        })
+        .with_state(Arc::new(admin))
+}

@@ -1,0 +1,63 @@
+//! `/openapi.json`
+
+use axum::Json;
+use serde_json::{Value, json};
+use utoipa::{OpenApi, ToSchema};
+
+use super::{audit, keys, monitoring, usage, users};
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Quotagate admin API", description = "Manages a running gateway."),
+    paths(
+        keys::create_key,
+        keys::create_keys,
+        keys::list_keys,
+        keys::get_key,
+        keys::change_key,
+        keys::revoke_key,
+        keys::rotate_key,
+        users::list_users,
+        users::get_user,
+        users::set_user,
+        usage::get_usage,
+        usage::reset_counts,
+        audit::search_audit,
+        audit::export_audit,
+        audit::follow_audit,
+        monitoring::health,
+        monitoring::metrics,
+    ),
+    components(schemas(Problem)),
+    security(("token" = []))
+)]
+struct Document;
+
+/// An RFC 9457 problem.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes what `quotagate_core::Problem` writes")]
+struct Problem {
+    status: u16,
+    title: String,
+    /// A stable name for programs.
+    code: String,
+    /// A sentence for people.
+    detail: String,
+    request_id: String,
+    /// The field or parameter at fault.
+    field: Option<String>,
+}
+
+pub(super) async fn document() -> Json<Value> {
+    let mut document = json!(Document::openapi());
+    document["components"]["securitySchemes"] = json!({ "token": { "type": "http", "scheme": "bearer" } });
+    let schema = json!({ "schema": { "$ref": "#/components/schemas/Problem" } });
+    let failure = json!({ "description": "A failure", "content": { "application/problem+json": schema } });
+    let paths = document["paths"].as_object_mut().into_iter().flat_map(|paths| paths.values_mut());
+    for operation in paths.filter_map(Value::as_object_mut).flat_map(|methods| methods.values_mut()) {
+        if let Some(responses) = operation.get_mut("responses") {
+            responses["default"] = failure.clone();
+        }
+    }
+    Json(document)
+}

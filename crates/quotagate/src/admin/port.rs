@@ -1,0 +1,140 @@
+//! What every admin request goes through: the token, a bounded body, and an id on the answer.
+
+use std::fs::File;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::Router;
+use axum::body::Body;
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use http::header::{CACHE_CONTROL, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
+use http::{HeaderValue, Request, StatusCode};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::{Body as _, Incoming};
+use quotagate_core::Problem;
+use quotagate_limiter::warn_rarely;
+use tokio_util::task::TaskTracker;
+use tower_service::Service;
+
+use super::call::Call;
+use super::{Admin, Failure, OPEN_PATHS, Result, Token, access, routes};
+use crate::server::{Handler, Server, bind};
+
+const MAX_BODY: usize = 8 << 20;
+
+/// The admin API, listening.
+pub(crate) struct AdminPort {
+    pub(crate) url: String,
+    /// Its connections, and the changes that are under way.
+    work: TaskTracker,
+    _published: File,
+}
+
+impl Admin {
+    pub(crate) fn listen(
+        self,
+        server: &Server,
+        address: SocketAddr,
+        token: Option<Token>,
+        body_timeout: Duration,
+    ) -> anyhow::Result<AdminPort> {
+        let listener = bind(address).with_context(|| format!("cannot listen on {address}"))?;
+        let bound = listener.local_addr()?;
+        let local = match bound.ip() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (Ipv4Addr::LOCALHOST, bound.port()).into(),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (Ipv6Addr::LOCALHOST, bound.port()).into(),
+            _ => bound,
+        };
+        let token = Token::settle(token, &self.storage.folder)?;
+        let _published = access::publish_url(&self.storage.folder, &format!("http://{local}"))?;
+        let work = TaskTracker::new();
+        let front = Front { routes: routes(self), token, body_timeout, work: work.clone() };
+        server.listen_here(listener, front, work.clone());
+        Ok(AdminPort { url: format!("http://{bound}"), work, _published })
+    }
+}
+
+impl AdminPort {
+    /// Waits for the calls under way, once the server drains.
+    pub(crate) async fn drain(&self) {
+        self.work.close();
+        self.work.wait().await;
+    }
+}
+
+struct Front {
+    routes: Router,
+    token: Token,
+    body_timeout: Duration,
+    work: TaskTracker,
+}
+
+impl Handler for Front {
+    type Body = Body;
+    type Client = (Arc<Self>, IpAddr);
+
+    fn connected(self: &Arc<Self>, peer: IpAddr) -> Self::Client {
+        (Arc::clone(self), peer)
+    }
+
+    async fn call(client: Arc<Self::Client>, request: Request<Incoming>) -> Response {
+        let (front, peer) = &*client;
+        let call = Call::new(&request, *peer);
+        let mut response = front.answer(call.clone(), request).await.into_response();
+        if let Some(problem) = response.extensions_mut().remove::<Problem>() {
+            let (head, body) = problem.into_response(&call.id).into_parts();
+            response.headers_mut().remove(http::header::CONTENT_LENGTH);
+            response.headers_mut().extend(head.headers);
+            *response.body_mut() = body.into();
+        }
+        let headers = response.headers_mut();
+        headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+        headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+        if let Ok(id) = call.id.try_into() {
+            headers.insert("x-request-id", id);
+        }
+        response
+    }
+}
+
+impl Front {
+    async fn answer(&self, call: Call, request: Request<Incoming>) -> Result<Response> {
+        let (mut head, body) = request.into_parts();
+        let body = if OPEN_PATHS.contains(&head.uri.path()) {
+            Bytes::new()
+        } else if self.token.is_in(&head.headers) {
+            self.read(body).await?
+        } else {
+            warn_rarely!(address = %call.address, "an admin request lacked the right token");
+            let detail = "Send the admin token as `Authorization: Bearer TOKEN`.";
+            let problem = Problem::new(StatusCode::UNAUTHORIZED, "unauthorized", detail);
+            return Err(problem.with_header(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")).into());
+        };
+        head.extensions.insert(call);
+        head.extensions.insert(body);
+        let is_change = !head.method.is_safe();
+        let answering = self.routes.clone().call(Request::from_parts(head, Body::empty()));
+        // A change runs to its end, and so to its audit record, even if the caller hangs up.
+        let Ok(response) = if is_change { self.work.spawn(answering).await? } else { answering.await };
+        Ok(response)
+    }
+
+    async fn read(&self, body: Incoming) -> Result<Bytes> {
+        let too_large =
+            || Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", "The body is over 8 MiB.");
+        if body.size_hint().lower() > MAX_BODY as u64 {
+            return Err(too_large());
+        }
+        match tokio::time::timeout(self.body_timeout, Limited::new(body, MAX_BODY).collect()).await {
+            Ok(Ok(body)) => Ok(body.to_bytes()),
+            Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
+            Ok(Err(_)) => Err(Problem::bad_request("The body broke off.").into()),
+            Err(_) => {
+                Err(Failure::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", "The body took too long."))
+            }
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! `/v1/usage` and `/v1/reset`
+
+use std::collections::HashSet;
+use std::net::IpAddr;
+
+use axum::{Extension, Json};
+use http::StatusCode;
+use jiff::Timestamp;
+use quotagate_core::{Caller, Party, Standing, Whose};
+use quotagate_db::{Entry, Error, Key, KeyFilter, Paging, Reset, User};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::call::Call;
+use super::input::{Body, Query};
+use super::{Admin, Failure, Result, State};
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Subject {
+    /// A user, for their counters and those of their live keys.
+    user: Option<String>,
+    /// An address. Without `user`, the counters are those of anonymous requests from it.
+    #[param(value_type = Option<String>)]
+    address: Option<IpAddr>,
+    /// An item, to add the counters that are kept per item.
+    item: Option<String>,
+}
+
+/// How a caller's counters stand.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Usage {
+    /// Each has `budget`, `counter` (whose it is), `limit`, `used`, `remaining`, `window_seconds`,
+    /// `reset_seconds` (until more units arrive) and `shadow`.
+    #[schema(value_type = Vec<Object>)]
+    counters: Vec<Standing>,
+}
+
+/// Whose counts to clear. Give exactly one field.
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Clearing {
+    /// A user's, with those of their keys.
+    user: Option<String>,
+    /// An address's.
+    #[schema(value_type = Option<String>)]
+    address: Option<IpAddr>,
+    /// Everyone's.
+    all: bool,
+}
+
+/// A user as the database knows them, perhaps holding one of their keys.
+struct Holder<'a> {
+    user: &'a User,
+    key: Option<&'a Key>,
+}
+
+impl Caller for Holder<'_> {
+    fn user(&self) -> &str {
+        &self.user.id
+    }
+
+    fn key(&self) -> Option<&str> {
+        self.key.map(|key| key.id.as_str())
+    }
+
+    fn org(&self) -> Option<&str> {
+        self.user.org.as_deref()
+    }
+
+    fn has_role(&self, role: &str) -> bool {
+        self.user.roles.iter().any(|own| own == role)
+    }
+
+    fn key_limit(&self) -> Option<u64> {
+        self.key?.limit
+    }
+
+    fn negotiated_limit(&self, budget: &str) -> Option<u64> {
+        self.user.limits.get(budget).copied()
+    }
+}
+
+/// Read a user's or an address's counters
+///
+/// Nothing is spent.
+#[utoipa::path(get, path = "/v1/usage", params(Subject),
+    responses((status = 200, description = "Each counter once", body = Usage)))]
+pub(super) async fn get_usage(admin: State, Query(subject, _): Query<Subject>) -> Result<Json<Usage>> {
+    let (address, item) = (subject.address.map(|address| address.to_canonical()), subject.item.as_deref());
+    let counters = match (subject.user, address) {
+        (Some(user), _) => admin.standings_of(user, address, item).await?,
+        (None, Some(_)) => admin.limiter.standings(Party::Anonymous, address, item).await,
+        (None, None) => return Err(Failure::invalid("user", "or `address` is required")),
+    };
+    Ok(Json(Usage { counters }))
+}
+
+impl Admin {
+    async fn standings_of(
+        &self,
+        id: String,
+        address: Option<IpAddr>,
+        item: Option<&str>,
+    ) -> Result<Vec<Standing>> {
+        let keys = self.live_keys(&id).await?;
+        let user = self.storage.directory.user(&id).unwrap_or_else(|| User { id, ..User::default() }.into());
+        let (mut counters, mut seen) = (Vec::new(), HashSet::new());
+        for key in std::iter::once(None).chain(keys.iter().map(Some)) {
+            let (holder, item) =
+                (Holder { user: &user, key }, key.and_then(|key| key.item.as_deref()).or(item));
+            let mut found = self.limiter.standings(Party::SignedIn(&holder), address, item).await;
+            found.retain(|standing| seen.insert((standing.budget.clone(), standing.counter.clone())));
+            counters.append(&mut found);
+        }
+        Ok(counters)
+    }
+
+    async fn live_keys(&self, user: &str) -> Result<Vec<Key>> {
+        let (filter, now) = (KeyFilter { user: Some(user.into()), item: None }, Timestamp::now());
+        let (mut keys, mut paging) = (Vec::new(), Paging { cursor: None, limit: Some(1000) });
+        loop {
+            let page = self.storage.directory.list_keys(&filter, &paging).await?;
+            keys.extend(page.items.into_iter().filter(|key| key.is_live(now)));
+            paging.cursor = page.next;
+            if paging.cursor.is_none() {
+                return Ok(keys);
+            }
+        }
+    }
+}
+
+/// Clear counts
+///
+/// It holds on this node when the call returns, and on the others within 2 s.
+#[utoipa::path(post, path = "/v1/reset", request_body = Clearing,
+    responses((status = 204, description = "The counts are cleared")))]
+pub(super) async fn reset_counts(
+    admin: State,
+    call: Extension<Call>,
+    Body(clearing): Body<Clearing>,
+) -> Result<StatusCode> {
+    let (action, target, reset) = match (clearing.user, clearing.address, clearing.all) {
+        (Some(user), None, false) => ("reset.user", user.clone(), Reset::User(user)),
+        (None, Some(address), false) => {
+            ("reset.address", address.to_string(), Reset::Address(address.to_canonical()))
+        }
+        (None, None, true) => ("reset.all", String::new(), Reset::All),
+        _ => return Err(Failure::invalid("user", "or `address` or `all` is required, and only one of them")),
+    };
+    let announced = match admin.storage.directory.announce_reset(&reset, call.time).await {
+        Err(error @ Error::Invalid { .. }) => return Err(error.into()),
+        announced => announced,
+    };
+    admin.limiter.reset(whose(&reset)).await;
+    let status = if announced.is_ok() { StatusCode::NO_CONTENT } else { StatusCode::SERVICE_UNAVAILABLE };
+    let user = matches!(reset, Reset::User(_)).then_some(target.as_str());
+    admin.storage.audit.record(Entry { user, ..call.entry(status, action, &target) });
+    announced.map(|()| status).map_err(|error| {
+        Failure::unavailable(format!(
+            "this node's counts are cleared, but other nodes were not told: {error}"
+        ))
+    })
+}
+
+pub(crate) fn whose(reset: &Reset) -> Whose<'_> {
+    match reset {
+        Reset::User(user) => Whose::User(user),
+        Reset::Address(address) => Whose::Address(*address),
+        Reset::All => Whose::Everyone,
+    }
+}

@@ -1,0 +1,48 @@
+//! `/v1/users`
+
+use axum::{Extension, Json};
+use http::StatusCode;
+use quotagate_db::{Entry, Page, Paging, User, UserUpdate};
+
+use super::call::Call;
+use super::input::{Body, Query, Segment};
+use super::{Failure, Result, State};
+
+/// List users
+#[utoipa::path(get, path = "/v1/users", params(Paging),
+    responses((status = 200, description = "Those who were set or have a key, by id", body = Page<User>)))]
+pub(super) async fn list_users(admin: State, Query(paging, _): Query<Paging>) -> Result<Json<Page<User>>> {
+    Ok(Json(admin.storage.directory.list_users(&paging).await?))
+}
+
+/// Read a user
+#[utoipa::path(get, path = "/v1/users/{user}", params(("user" = String, Path)),
+    responses((status = 200, description = "The user", body = User)))]
+pub(super) async fn get_user(admin: State, Segment(id): Segment) -> Result<Json<User>> {
+    let user = admin.storage.directory.get_user(&id).await?;
+    user.map(Json).ok_or_else(|| Failure::not_found("no user with this id was set or has a key"))
+}
+
+/// Set a user's roles, organisation or negotiated figures
+///
+/// A user who is new is made.
+#[utoipa::path(patch, path = "/v1/users/{user}", params(("user" = String, Path)), request_body = UserUpdate,
+    responses((status = 200, description = "The user as they are now", body = User)))]
+pub(super) async fn set_user(
+    admin: State,
+    call: Extension<Call>,
+    Segment(id): Segment,
+    Body(update): Body<UserUpdate>,
+) -> Result<Json<User>> {
+    let policy = admin.limiter.policy();
+    let budgets: Vec<&str> = policy.budgets().iter().map(|budget| budget.name.as_str()).collect();
+    // The figure of a budget that has left the policy can still be removed.
+    let mut set = update.limits.iter().filter_map(|(name, figure)| figure.and(Some(name)));
+    if let Some(name) = set.find(|name| !budgets.contains(&name.as_str())) {
+        let fault = format!("is not a budget; the policy has {}", budgets.join(", "));
+        return Err(Failure::invalid(&format!("limits.{name}"), fault));
+    }
+    let user = admin.storage.directory.set_user(&id, update, call.time).await?;
+    admin.storage.audit.record(Entry { user: Some(&id), ..call.entry(StatusCode::OK, "user.set", &id) });
+    Ok(Json(user))
+}

@@ -1,0 +1,162 @@
+//! Finding a running gateway, and calling its admin API.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use http::header::RETRY_AFTER;
+use http::{Method, StatusCode};
+use quotagate_db::Page;
+use reqwest::{RequestBuilder, Response, Url};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::BadInput;
+use super::table::printable;
+use crate::admin::{Token, running_url};
+use crate::gateway::DEFAULT_FOLDER;
+
+const PAGE_SIZE: usize = 1000;
+
+/// The gateway to manage.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Gateway")]
+pub(super) struct Target {
+    /// The gateway's data folder, which holds its admin address and token
+    #[arg(long, global = true, env = "QUOTAGATE_DATA", value_name = "DIR", default_value = DEFAULT_FOLDER)]
+    data: PathBuf,
+    /// The admin API, in place of the data folder's
+    #[arg(long, global = true, env = "QUOTAGATE_ADMIN_URL", value_name = "URL", hide_env_values = true)]
+    admin_url: Option<String>,
+    /// The admin token, in place of the data folder's
+    #[arg(long, global = true, env = "QUOTAGATE_ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true)]
+    admin_token: Option<String>,
+}
+
+impl Target {
+    pub(super) fn run(&self, work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>) -> anyhow::Result<()> {
+        let (base, token) = (self.url()?, self.token()?);
+        let mut http = reqwest::Client::builder()
+            .connect_timeout(Duration::from_secs(10))
+            .read_timeout(Duration::from_secs(120))
+            .redirect(reqwest::redirect::Policy::none());
+        if base.scheme() == "http" {
+            // A proxy would see the token, and a bare container has no certificates to load.
+            http = http.no_proxy().tls_certs_only([]);
+        }
+        crate::server::block_on(work(&Client { http: http.build()?, base, token }))
+    }
+
+    fn url(&self) -> anyhow::Result<Url> {
+        let text = match &self.admin_url {
+            Some(url) => url.clone(),
+            None => running_url(&self.data)?.with_context(|| {
+                let advice = "start `quotagate serve`, or name a gateway with --data or --admin-url";
+                format!("no gateway is running on the data folder {}; {advice}", self.data.display())
+            })?,
+        };
+        let is_plain = |url: &Url| {
+            matches!(url.scheme(), "http" | "https")
+                && !url.authority().contains('@')
+                && url.query().is_none()
+        };
+        let url = Url::parse(&text).ok().filter(is_plain);
+        Ok(url.ok_or_else(|| BadInput("--admin-url must be a URL like http://127.0.0.1:8081".into()))?)
+    }
+
+    fn token(&self) -> anyhow::Result<Token> {
+        match &self.admin_token {
+            Some(token) => Ok(Token::given(token)?),
+            None => Token::stored(&self.data)?.with_context(|| {
+                let advice = "set QUOTAGATE_ADMIN_TOKEN or --admin-token";
+                BadInput(format!("{} holds no admin token; {advice}", self.data.display()))
+            }),
+        }
+    }
+}
+
+pub(super) struct Client {
+    http: reqwest::Client,
+    base: Url,
+    token: Token,
+}
+
+/// A call to the admin API, being put together.
+pub(super) struct Call(RequestBuilder);
+
+impl Client {
+    /// A call to the path of these segments, under `/v1`.
+    pub(super) fn call(&self, method: Method, segments: &[&str]) -> anyhow::Result<Call> {
+        // A URL would drop such a segment, and the call would go to another path.
+        let is_lost =
+            |segment: &&str| matches!(*segment, "" | "." | "..") || segment.contains(char::is_control);
+        ensure!(
+            !segments.iter().any(is_lost),
+            BadInput("an id cannot be empty, `.` or `..`, or hold control characters".into())
+        );
+        let mut url = self.base.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().push("v1").extend(segments);
+        }
+        Ok(Call(self.http.request(method, url).bearer_auth(self.token.secret())))
+    }
+
+    /// The first `most` items of a list, and whether it has more.
+    pub(super) async fn list<T: DeserializeOwned>(
+        &self,
+        name: &str,
+        filter: &impl Serialize,
+        most: usize,
+    ) -> anyhow::Result<(Vec<T>, bool)> {
+        let (mut items, mut cursor) = (Vec::new(), None);
+        loop {
+            let paging =
+                quotagate_db::Paging { cursor, limit: Some(PAGE_SIZE.min(most - items.len()) as u32) };
+            let page: Page<T> = self.call(Method::GET, &[name])?.query(filter).query(&paging).read().await?;
+            items.extend(page.items);
+            cursor = page.next;
+            if cursor.is_none() || items.len() >= most {
+                return Ok((items, cursor.is_some()));
+            }
+        }
+    }
+}
+
+impl Call {
+    pub(super) fn query(self, query: &impl Serialize) -> Self {
+        Self(self.0.query(query))
+    }
+
+    pub(super) fn body(self, body: &impl Serialize) -> Self {
+        Self(self.0.json(body))
+    }
+
+    pub(super) async fn read<T: DeserializeOwned>(self) -> anyhow::Result<T> {
+        let answer = self.send().await?.json().await;
+        answer.map_err(reqwest::Error::without_url).context("the answer is not that of an admin API")
+    }
+
+    /// Sends it once, whatever the answer.
+    pub(super) async fn send(self) -> anyhow::Result<Response> {
+        let (http, request) = self.0.build_split();
+        let request = request?;
+        let origin = request.url().origin().ascii_serialization();
+        let response = (http.execute(request).await.map_err(reqwest::Error::without_url))
+            .with_context(|| format!("no answer from the admin API at {origin}"))?;
+        if response.status().is_success() { Ok(response) } else { Err(refusal(response).await) }
+    }
+}
+
+async fn refusal(response: Response) -> anyhow::Error {
+    let status = response.status();
+    let wait = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
+    let problem: Value = response.json().await.unwrap_or_default();
+    let detail = problem["detail"].as_str().map_or_else(|| format!("the answer was {status}"), printable);
+    match (status, wait) {
+        (StatusCode::BAD_REQUEST, _) => BadInput(detail).into(),
+        (StatusCode::UNAUTHORIZED, _) => anyhow!("the gateway does not accept this admin token"),
+        (_, Some(seconds)) => anyhow!("{detail} (try again in {seconds} s)"),
+        (_, None) => anyhow!(detail),
+    }
+}

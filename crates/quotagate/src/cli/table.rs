@@ -1,0 +1,72 @@
+//! Results as tables for people, or as JSON for programs.
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+/// Something that can be a line of a table.
+pub(super) trait Row: Serialize {
+    const HEADINGS: &[&str];
+
+    /// An empty cell is shown as `-`.
+    fn cells(&self) -> Vec<String>;
+}
+
+/// Prints one JSON object a line, or a table.
+pub(super) fn show<R: Row>(rows: &[R], json: bool) -> anyhow::Result<()> {
+    if !json {
+        return super::print(&Table::default().lines(rows));
+    }
+    let lines = rows.iter().map(|row| serde_json::to_string(row).map(|line| line + "\n"));
+    super::print(&lines.collect::<Result<String, _>>()?)
+}
+
+/// A table that may come in parts. Its columns only grow.
+#[derive(Default)]
+pub(super) struct Table {
+    widths: Vec<usize>,
+}
+
+/// One long cell must not pad every line.
+const WIDEST: usize = 60;
+
+impl Table {
+    /// The first part starts with the headings.
+    pub(super) fn lines<R: Row>(&mut self, rows: &[R]) -> String {
+        let headings = self.widths.is_empty().then(|| R::HEADINGS.iter().map(|&text| text.into()).collect());
+        let shown = |cell: &String| if cell.is_empty() { "-".into() } else { printable(cell) };
+        let rows = rows.iter().map(|row| row.cells().iter().map(shown).collect());
+        let rows: Vec<Vec<String>> = headings.into_iter().chain(rows).collect();
+        self.widths.resize(R::HEADINGS.len(), 0);
+        for row in &rows {
+            for (width, cell) in self.widths.iter_mut().zip(row) {
+                *width = cell.chars().count().clamp(*width, WIDEST);
+            }
+        }
+        let line = |row: &Vec<String>| {
+            let cells = row.iter().zip(&self.widths).map(|(cell, &width)| format!("{cell:width$}  "));
+            format!("{}\n", cells.collect::<String>().trim_end())
+        };
+        rows.iter().map(line).collect()
+    }
+}
+
+/// Spells out the characters that would steer a terminal or reorder a line.
+pub(super) fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown
+}
+
+pub(super) fn optional(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+pub(super) fn to_the_second(time: Timestamp) -> String {
+    format!("{time:.0}")
+}

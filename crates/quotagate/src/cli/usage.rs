@@ -1,0 +1,103 @@
+//! `quotagate usage` and `quotagate reset`
+
+use std::net::IpAddr;
+
+use clap::ArgGroup;
+use http::Method;
+use jiff::SignedDuration;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::client::Target;
+use super::table::{Row, printable, show};
+
+#[derive(clap::Args, Serialize)]
+pub(super) struct Usage {
+    /// The user's id
+    #[arg(required_unless_present = "address")]
+    user: Option<String>,
+    /// An address: its anonymous requests, or with a user, theirs from it
+    #[arg(long)]
+    address: Option<IpAddr>,
+    /// Add the counters of this item
+    #[arg(long)]
+    item: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    #[serde(skip)]
+    json: bool,
+    #[command(flatten)]
+    #[serde(skip)]
+    target: Target,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Counter {
+    budget: String,
+    counter: String,
+    limit: u64,
+    used: u64,
+    remaining: u64,
+    window_seconds: i64,
+    reset_seconds: i64,
+    shadow: bool,
+}
+
+impl Usage {
+    pub(super) fn run(self) -> anyhow::Result<()> {
+        self.target.run(async |admin| {
+            let usage: Value = admin.call(Method::GET, &["usage"])?.query(&self).read().await?;
+            if self.json {
+                return super::print(&format!("{usage}\n"));
+            }
+            show(&Vec::<Counter>::deserialize(&usage["counters"])?, false)
+        })
+    }
+}
+
+impl Row for Counter {
+    const HEADINGS: &[&str] = &["BUDGET", "COUNTER", "USED", "LIMIT", "LEFT", "WINDOW", "MORE IN"];
+
+    fn cells(&self) -> Vec<String> {
+        let length = |seconds| format!("{:#}", SignedDuration::from_secs(seconds));
+        let shadow = if self.shadow { " (shadow)" } else { "" };
+        let mut cells = vec![format!("{}{shadow}", self.budget), self.counter.clone()];
+        cells.extend([self.used, self.limit, self.remaining].map(|figure| figure.to_string()));
+        cells.push(length(self.window_seconds));
+        cells.push(if self.used == 0 { String::new() } else { length(self.reset_seconds) });
+        cells
+    }
+}
+
+#[derive(clap::Args, Serialize)]
+#[command(group = ArgGroup::new("whose").args(["user", "address", "all"]).required(true))]
+pub(super) struct Clear {
+    /// The user whose counts to clear, with those of their keys
+    user: Option<String>,
+    /// Clear an address's counts
+    #[arg(long)]
+    address: Option<IpAddr>,
+    /// Clear everyone's counts
+    #[arg(long)]
+    all: bool,
+    /// Print JSON
+    #[arg(long)]
+    #[serde(skip)]
+    json: bool,
+    #[command(flatten)]
+    #[serde(skip)]
+    target: Target,
+}
+
+impl Clear {
+    pub(super) fn run(self) -> anyhow::Result<()> {
+        self.target
+            .run(async |admin| admin.call(Method::POST, &["reset"])?.body(&self).send().await.map(drop))?;
+        super::print(&match (&self.user, self.address) {
+            _ if self.json => format!("{}\n", json!({ "cleared": self })),
+            (Some(user), _) => format!("Cleared the counts of user {}.\n", printable(user)),
+            (_, Some(address)) => format!("Cleared the counts of address {address}.\n"),
+            _ => "Cleared all counts.\n".into(),
+        })
+    }
+}

@@ -1,0 +1,73 @@
+//! `quotagate users`
+
+use http::Method;
+use quotagate_db::{User, UserUpdate};
+
+use super::client::Client;
+use super::table::{Row, optional, show};
+
+#[derive(clap::Subcommand)]
+pub(super) enum Users {
+    /// Set a user's roles, organisation or negotiated figures; what is not named stays
+    Set {
+        /// The application's id for the user
+        user: String,
+        /// A role; repeat for more. They replace the present ones
+        #[arg(long = "role", value_name = "ROLE", value_delimiter = ',')]
+        roles: Vec<String>,
+        /// Remove every role
+        #[arg(long, conflicts_with = "roles")]
+        no_roles: bool,
+        /// Their organisation
+        #[arg(long)]
+        org: Option<String>,
+        /// Remove the organisation
+        #[arg(long, conflicts_with = "org")]
+        no_org: bool,
+        /// A negotiated figure; repeat for more. BUDGET=none removes one
+        #[arg(long = "limit", value_name = "BUDGET=N", value_parser = parse_figure)]
+        limits: Vec<(String, Option<u64>)>,
+    },
+    /// List the users who were set or have a key
+    List,
+    /// Show one user
+    Show {
+        /// The user's id
+        user: String,
+    },
+}
+
+fn parse_figure(text: &str) -> Result<(String, Option<u64>), &'static str> {
+    let advice = "write a budget's name and a whole number, such as search=500";
+    let (budget, figure) = text.rsplit_once('=').ok_or(advice)?;
+    let figure = Some(figure.trim()).filter(|&figure| figure != "none").map(str::parse);
+    Ok((budget.trim().into(), figure.transpose().map_err(|_| advice)?))
+}
+
+impl Users {
+    pub(super) async fn run(self, admin: &Client, json: bool) -> anyhow::Result<()> {
+        let users: Vec<User> = match self {
+            Self::Set { user, roles, no_roles, org, no_org, limits } => {
+                let update = UserUpdate {
+                    roles: (no_roles || !roles.is_empty()).then_some(roles),
+                    org: (no_org || org.is_some()).then_some(org),
+                    limits: limits.into_iter().collect(),
+                };
+                vec![admin.call(Method::PATCH, &["users", &user])?.body(&update).read().await?]
+            }
+            Self::List => admin.list("users", &(), usize::MAX).await?.0,
+            Self::Show { user } => vec![admin.call(Method::GET, &["users", &user])?.read().await?],
+        };
+        show(&users, json)
+    }
+}
+
+impl Row for User {
+    const HEADINGS: &[&str] = &["USER", "ROLES", "ORG", "LIMITS"];
+
+    fn cells(&self) -> Vec<String> {
+        let limits: Vec<_> =
+            self.limits.iter().map(|(budget, figure)| format!("{budget}={figure}")).collect();
+        vec![self.id.clone(), self.roles.join(","), optional(self.org.as_ref()), limits.join(" ")]
+    }
+}

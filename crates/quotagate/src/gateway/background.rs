@@ -1,0 +1,40 @@
+//! The work that a running gateway does by itself, on the main thread.
+
+use std::time::Duration;
+
+use quotagate_db::Reset;
+use quotagate_limiter::{Limiter, warn_rarely};
+use tokio::task::JoinSet;
+
+use super::Storage;
+use crate::admin::whose;
+
+/// The work ends when the set is dropped.
+pub(super) fn start(limiter: &Limiter, storage: &Storage) -> JoinSet<()> {
+    let mut tasks = JoinSet::new();
+    tasks.spawn(tidy(limiter.clone()));
+    tasks.spawn(follow_other_nodes(limiter.clone(), storage.clone()));
+    tasks
+}
+
+async fn follow_other_nodes(limiter: Limiter, storage: Storage) {
+    loop {
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        let resets: Vec<Reset> = storage.refresh().await;
+        for reset in &resets {
+            limiter.reset(whose(reset)).await;
+        }
+    }
+}
+
+async fn tidy(limiter: Limiter) {
+    let mut reported = 0;
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        limiter.tidy();
+        let evicted = limiter.usage().evicted;
+        if evicted > std::mem::replace(&mut reported, evicted) {
+            warn_rarely!(evicted, "counter memory is full: the least-used counters go; see --counter-memory");
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! How a gateway is deployed.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZeroU16;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use quotagate_core::{TrustedProxies, parse_duration};
+
+use super::storage::StorageFlags;
+use crate::server::Limits;
+
+/// The flags that `serve` and `demo` share.
+#[derive(clap::Args)]
+pub(crate) struct Deployment {
+    /// Where clients connect
+    #[arg(long, env = "QUOTAGATE_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8080", value_parser = crate::server::parse_address)]
+    pub(super) listen: SocketAddr,
+    /// Where the admin API listens [default: 127.0.0.1:8081, or a free port if that of --listen is 0]
+    #[arg(long, env = "QUOTAGATE_ADMIN_LISTEN", value_name = "ADDRESS", value_parser = crate::server::parse_address)]
+    admin_listen: Option<SocketAddr>,
+    /// The admin API's token [default: a random one, kept in the data folder]
+    #[arg(long, env = "QUOTAGATE_ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true)]
+    pub(super) admin_token: Option<String>,
+    /// The proxies in front: their number, or a list of networks (`loopback` and `private` are names)
+    #[arg(long, env = "QUOTAGATE_TRUST_PROXY", value_name = "HOPS|NETWORKS")]
+    pub(super) trust_proxy: Option<TrustedProxies>,
+    /// A PEM certificate chain, to serve HTTPS
+    #[arg(long, env = "QUOTAGATE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    pub(super) tls_cert: Option<PathBuf>,
+    /// The certificate's PEM private key
+    #[arg(long, env = "QUOTAGATE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    pub(super) tls_key: Option<PathBuf>,
+    /// Threads that serve requests [default: one for each core]
+    #[arg(long, env = "QUOTAGATE_WORKERS", value_name = "N")]
+    pub(super) workers: Option<NonZeroU16>,
+    /// How long a stop waits for requests in flight
+    #[arg(long, env = "QUOTAGATE_DRAIN_TIMEOUT", value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    pub(super) drain_timeout: Duration,
+    /// The least important log lines to write: error, warn, info or debug
+    #[arg(long, env = "QUOTAGATE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    pub(crate) log_level: tracing::Level,
+    /// The memory that counters may take before the least-used ones are dropped
+    #[arg(long, env = "QUOTAGATE_COUNTER_MEMORY", value_name = "SIZE", default_value = "512MiB", value_parser = parse_memory, help_heading = "Limits")]
+    pub(super) counter_memory: usize,
+    #[command(flatten)]
+    pub(crate) storage: StorageFlags,
+    #[command(flatten)]
+    pub(super) limits: Limits,
+}
+
+impl Deployment {
+    pub(super) fn admin_address(&self) -> SocketAddr {
+        let port = if self.listen.port() == 0 { 0 } else { 8081 };
+        self.admin_listen.unwrap_or((Ipv4Addr::LOCALHOST, port).into())
+    }
+}
+
+pub(crate) fn parse_memory(text: &str) -> Result<usize, String> {
+    let size = text.parse::<ByteSize>().ok().filter(|&size| size >= ByteSize::mb(1));
+    size.and_then(|size| size.as_u64().try_into().ok()).ok_or("give 1MiB or more, with a unit".into())
+}

@@ -1,0 +1,87 @@
+//! The data folder, the database, and what is kept in them.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::Context;
+use jiff::Timestamp;
+use quotagate_core::parse_duration;
+use quotagate_db::{AuditLog, AuditSettings, Database, Directory, Error, Reset};
+
+use super::flags::parse_memory;
+use crate::cli::BadInput;
+
+pub(crate) const DEFAULT_FOLDER: &str = "quotagate-data";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Storage")]
+pub(crate) struct StorageFlags {
+    /// This gateway's private folder [default: quotagate-data; for the demo, a scratch folder]
+    #[arg(long, env = "QUOTAGATE_DATA", value_name = "DIR")]
+    pub(crate) data: Option<PathBuf>,
+    /// A PostgreSQL database that nodes share, in place of SQLite in the data folder
+    #[arg(long, env = "QUOTAGATE_DATABASE", value_name = "URL", hide_env_values = true)]
+    database: Option<String>,
+    /// How long audit records are kept
+    #[arg(long, env = "QUOTAGATE_AUDIT_MAX_AGE", value_name = "TIME", default_value = "90d", value_parser = parse_duration)]
+    audit_max_age: Duration,
+    /// The room that audit records may take before the oldest go
+    #[arg(long, env = "QUOTAGATE_AUDIT_MAX_SIZE", value_name = "SIZE", default_value = "2GiB", value_parser = parse_memory)]
+    audit_max_size: usize,
+    /// The memory for records that wait to be written, for users' and anonymous ones each
+    #[arg(long, env = "QUOTAGATE_AUDIT_QUEUE", value_name = "SIZE", default_value = "64MiB", value_parser = parse_memory)]
+    audit_queue: usize,
+}
+
+/// Cheap to clone. Its queries and background work run on the runtime that opened it.
+#[derive(Clone)]
+pub(crate) struct Storage {
+    pub(crate) folder: PathBuf,
+    pub(crate) database: Database,
+    pub(crate) directory: Directory,
+    pub(crate) audit: AuditLog,
+    reachable: Arc<AtomicBool>,
+}
+
+impl Storage {
+    pub(super) async fn open(flags: StorageFlags) -> anyhow::Result<Self> {
+        let folder = std::path::absolute(flags.data.unwrap_or_else(|| DEFAULT_FOLDER.into()))?;
+        let database = match Database::open(&folder, flags.database.as_deref()).await {
+            Err(Error::Invalid { field, problem }) => Err(BadInput(format!("--{field} {problem}")))?,
+            opened => opened?,
+        };
+        let directory = Directory::load(database.clone()).await?;
+        let settings = AuditSettings {
+            max_age: flags.audit_max_age,
+            max_bytes: flags.audit_max_size as u64,
+            queue_bytes: flags.audit_queue,
+        };
+        let audit = AuditLog::start(database.clone(), settings, Timestamp::now)?;
+        Ok(Self { folder, database, directory, audit, reachable: Arc::new(true.into()) })
+    }
+
+    /// Takes up other nodes' changes to keys and users, and returns the resets that they announced.
+    pub(super) async fn refresh(&self) -> Vec<Reset> {
+        let resets = self.directory.refresh().await;
+        match (&resets, self.reachable.swap(resets.is_ok(), Relaxed)) {
+            (Err(error), true) => tracing::warn!(%error, "the database is lost; known keys keep working"),
+            (Ok(_), false) => tracing::info!("the database is back"),
+            _ => {}
+        }
+        resets.unwrap_or_default()
+    }
+
+    /// Whether the database answered when it was last asked for changes.
+    pub(crate) fn is_reachable(&self) -> bool {
+        self.reachable.load(Relaxed)
+    }
+
+    /// Writes the last records, and frees the folder.
+    pub(super) async fn close(&self) -> anyhow::Result<()> {
+        let written = self.audit.close().await;
+        self.database.close().await;
+        written.context("the last audit records were not written")
+    }
+}
