@@ -31,8 +31,9 @@ pub(super) struct Rotation {
 }
 
 impl Admin {
+    /// `max_per_user` holds only for keys that users make themselves.
     fn key_caps(&self) -> KeyCaps {
-        KeyCaps::default()
+        KeyCaps { max_per_item: self.limiter.policy().key_caps().0, max_per_user: None }
     }
 
     fn record_key(&self, call: &Call, status: StatusCode, action: &str, key: &Key) {
