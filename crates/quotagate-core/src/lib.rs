@@ -38,7 +38,7 @@ pub use counting::{Algorithm, Calendar, Counters, CountersUsage};
 pub use matching::{Facts, Matched, same_field_name};
 pub use plan::{Caller, Claim, Mode, Party, Plan};
 pub use policy::{
-    Auth, Budget, Cost, Count, Per, Policy, PolicyErrors, Rate, Source, WhenSpent, Who, json_schema,
+    Auth, FactNames, IdentitySources, JwtKey, JwtSource, VerifySource, Budget, Cost, Count, Per, Policy, PolicyErrors, Rate, Source, WhenSpent, Who, json_schema,
     parse_duration,
 };
 pub use subject::Subject;

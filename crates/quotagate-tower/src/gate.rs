@@ -1,22 +1,30 @@
 //! The way of one request, from its head to its answer's head.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::HOST;
-use http::{HeaderMap, HeaderName, Request, Response, StatusCode};
-use quotagate_core::{FORWARDED_FOR, Facts, Now, Origin, Party, Problem, TrustedProxies, same_field_name};
-use quotagate_limiter::{Limiter, Receipt, warn_rarely};
-use smallvec::SmallVec;
+use http::{Request, Response, StatusCode};
+use http_body::Body;
+use prometheus_client::registry::Registry;
+use quotagate_core::{Facts, Problem, TrustedProxies};
+use quotagate_limiter::{Limiter, Receipt};
 use tokio_util::task::TaskTracker;
 
 use crate::body::{GateBody, Held};
-use crate::request_id::{REQUEST_ID, RequestId};
+use crate::identify::{Identifier, Profile};
+use crate::own::{OwnRoutes, Pages};
+use crate::record::Recorder;
+use crate::visit::Visit;
 
 /// Meters requests on their way to an upstream.
 pub struct Gate {
-    limiter: Limiter,
-    trusted: TrustedProxies,
+    pub(crate) limiter: Limiter,
+    pub(crate) trusted: TrustedProxies,
+    pub(crate) identifier: Identifier,
+    pub(crate) recorder: Recorder,
+    pub(crate) own: OwnRoutes,
     /// Upstream calls that go on without their callers.
     detached: TaskTracker,
 }
@@ -33,7 +41,42 @@ type Answer<B> = (Result<Response<B>, Problem>, Option<Receipt>);
 impl Gate {
     /// A gate that takes a client's address from these proxies.
     pub fn new(limiter: Limiter, trusted: TrustedProxies) -> Self {
-        Self { limiter, trusted, detached: TaskTracker::new() }
+        Self {
+            limiter,
+            trusted,
+            identifier: Identifier::default(),
+            recorder: Recorder::default(),
+            own: OwnRoutes::new(),
+            detached: TaskTracker::new(),
+        }
+    }
+
+    /// Knows the keys and users of `directory`, and records every request in `audit`.
+    #[cfg(feature = "sql")]
+    #[must_use]
+    pub fn with_database(mut self, directory: quotagate_db::Directory, audit: quotagate_db::AuditLog) -> Self {
+        (self.identifier.directory, self.recorder.audit) = (Some(directory), Some(audit));
+        self
+    }
+
+    /// Names the upstream, such as `http://127.0.0.1:3000`, for a verify URL that is only a path.
+    #[cfg(feature = "identity")]
+    #[must_use]
+    pub fn with_upstream_url(mut self, url: String) -> Self {
+        self.identifier.tokens.upstream_url = url;
+        self
+    }
+
+    /// Has `pages` answer the paths under `/_quotagate/` that the gate has no use for.
+    #[must_use]
+    pub fn with_pages(mut self, pages: impl Pages) -> Self {
+        self.own.pages = Some(Box::new(pages));
+        self
+    }
+
+    /// Adds the metrics of requests to a registry, under the prefix `quotagate`.
+    pub fn register(&self, registry: &mut Registry) {
+        registry.register_collector(Box::new(Arc::clone(&self.recorder.metrics)));
     }
 
     /// Whether a peer is a trusted proxy.
@@ -41,7 +84,8 @@ impl Gate {
         self.trusted.trusts_peer(peer)
     }
 
-    /// Counts a request from `peer`, and answers it with a refusal or with what `upstream` gives.
+    /// Counts a request from `peer`, and answers it with a refusal or with what `upstream` gives. An
+    /// `Arc<Profile>` among its extensions is a caller whom the application has signed in.
     pub async fn handle<In, Out, Call>(
         &self,
         mut request: Request<In>,
@@ -49,46 +93,38 @@ impl Gate {
         upstream: impl FnOnce(Request<In>, Admission) -> Call,
     ) -> Response<GateBody<Out>>
     where
+        In: Body<Error: Into<Box<dyn std::error::Error + Send + Sync>>>,
         Call: Future<Output = Result<Response<Out>, Problem>> + Send + 'static,
         Out: Send + 'static,
     {
-        let (policy, now) = (self.limiter.policy(), self.limiter.now());
-        let origin = self.trusted.origin(peer, request.headers());
-        let id = RequestId::of(request.headers(), origin.via_trusted_proxy);
-        let cors_origin = policy.cors_origin(request.headers());
-
-        let (plan, admission) = {
-            let matched = policy.classify(&facts(&request, origin, now));
-            if !matched.exempt {
-                warn_of_address(origin, peer, request.headers());
+        let mut visit = self.arrive(peer, request.headers());
+        let mut ruling = {
+            let facts = facts(&visit, &request);
+            if self.own.claims(&facts) {
+                return Box::pin(visit.answer_own(request)).await.map(GateBody::own);
             }
-            (policy.plan(&matched, Party::Anonymous), Admission { timeout: matched.timeout() })
+            let known = known_caller(&request);
+            visit.decide(&facts, known).await
         };
-        let mut decision = self.limiter.charge(&policy, plan, now).await;
+        visit.warn_of_address(peer, request.headers());
 
-        let (mut response, own) = match policy.refusal(&decision.plan, id.as_str()) {
-            Some(refusal) => (refusal.map(GateBody::own), true),
-            None => {
-                drop_forged_fields(request.headers_mut());
-                request.headers_mut().insert(REQUEST_ID, id.0.clone());
-                let call = upstream(request, admission);
-                let answer = match decision.receipt.take() {
-                    Some(receipt) if receipt.outlives_caller() => self.detach(call, receipt).await,
-                    receipt => settle(call.await, receipt),
-                };
-                match answer {
-                    (Ok(response), receipt) => (hold_until_end(response, receipt), false),
-                    (Err(problem), _) => (problem.into_response(id.as_str()).map(GateBody::own), true),
-                }
+        let (mut response, own) = 'answer: {
+            if let Some(refusal) = visit.refusal(&ruling) {
+                break 'answer (refusal.map(GateBody::own), true);
+            }
+            visit.introduce(request.headers_mut());
+            let call = upstream(request, Admission { timeout: ruling.timeout });
+            let answer = match ruling.decision.receipt.take() {
+                Some(receipt) if receipt.outlives_caller() => self.detach(call, receipt).await,
+                receipt => settle(call.await, receipt),
+            };
+            match answer {
+                (Ok(response), receipt) => (hold_until_end(response, receipt), false),
+                (Err(problem), _) => (problem.into_response(visit.request_id()).map(GateBody::own), true),
             }
         };
-
-        let headers = response.headers_mut();
-        policy.write_limit_headers(&decision.plan, decision.backend, decision.now, headers);
-        if let Some(origin) = cors_origin {
-            policy.write_cors_headers(origin, own, headers);
-        }
-        headers.insert(REQUEST_ID, id.0);
+        visit.write_headers(&ruling, own, response.headers_mut());
+        visit.finish(response.status());
         response
     }
 
@@ -109,39 +145,22 @@ impl Gate {
     }
 }
 
-fn warn_of_address(origin: Origin, peer: IpAddr, headers: &HeaderMap) {
-    if origin.address.is_none() {
-        warn_rarely!(%peer, "no readable client address in a trusted proxy's X-Forwarded-For: such requests share one counter");
-    } else if !origin.via_trusted_proxy && headers.contains_key(FORWARDED_FOR) {
-        warn_rarely!(%peer, "X-Forwarded-For ignored: if this peer is your proxy, name it in --trust-proxy, or all its clients share one counter");
-    }
-}
-
-fn facts<B>(request: &Request<B>, origin: Origin, now: Now) -> Facts<'_> {
+#[inline]
+pub(crate) fn facts<'a, B>(visit: &Visit, request: &'a Request<B>) -> Facts<'a> {
     let (uri, headers) = (request.uri(), request.headers());
     Facts {
         method: request.method().as_str(),
         path: uri.path(),
         query: uri.query().unwrap_or_default(),
         host: uri.host().or_else(|| headers.get(HOST)?.to_str().ok()).unwrap_or_default(),
-        address: origin.address,
         headers: Some(headers),
-        wall: now.wall,
+        ..visit.facts()
     }
 }
 
-/// Whether an upstream could take a field of this name for one that the gateway sets.
-pub fn is_gateway_field(name: &str) -> bool {
-    name.get(.."quotagate-".len()).is_some_and(|start| same_field_name(start, "quotagate-"))
-        || same_field_name(name, "x-request-id")
-}
-
-fn drop_forged_fields(headers: &mut HeaderMap) {
-    let forged: SmallVec<[HeaderName; 2]> =
-        headers.keys().filter(|name| is_gateway_field(name.as_str())).cloned().collect();
-    for name in forged {
-        headers.remove(name);
-    }
+#[inline]
+pub(crate) fn known_caller<B>(request: &Request<B>) -> Option<Arc<Profile>> {
+    request.extensions().get().cloned()
 }
 
 fn settle<B>(result: Result<Response<B>, Problem>, mut receipt: Option<Receipt>) -> Answer<B> {

@@ -1,10 +1,38 @@
-//! Quotagate's HTTP pipeline: address, decision, upstream, settlement and headers.
+//! Quotagate's HTTP pipeline. A [`Gate`] knows neither where a request came from nor where it goes.
 //!
-//! A [`Gate`] knows neither where a request came from nor where it goes.
+//! | Step | Call | Module |
+//! |---|---|---|
+//! | Arrive: the policy, the address and an id | [`Gate::arrive`] | `visit` |
+//! | Identify the caller | [`Visit::decide`] | `identify` |
+//! | Authorize: `auth`, scopes and items | | `authorize` |
+//! | Plan and charge the budgets | | `decide` |
+//! | Introduce the caller to the upstream | [`Visit::introduce`] | `introduce` |
+//! | Call the upstream, and settle | [`Gate::handle`] | `gate`, `body` |
+//! | Answer with the limit headers | [`Visit::refusal`], [`Visit::write_headers`] | `answer` |
+//! | Record: the audit log and metrics | [`Visit::finish`], or dropping it | `record` |
+//!
+//! [`Gate::handle`] takes a request through all of them, and answers `/_quotagate/` itself (`own`). A
+//! service that only decides makes the same calls and leaves out the upstream.
+//!
+//! The feature `sql` adds API keys and the audit log, and `identity` adds JWT and the verify URL.
 
+mod answer;
+mod authorize;
 mod body;
+mod built_in;
+mod decide;
 mod gate;
+mod identify;
+mod introduce;
+mod own;
+mod record;
 mod request_id;
+mod visit;
 
 pub use body::{GateBody, Held};
-pub use gate::{Admission, Gate, is_gateway_field};
+pub use decide::Ruling;
+pub use gate::{Admission, Gate};
+pub use identify::{Caller, Profile, check_identity};
+pub use introduce::is_gateway_field;
+pub use own::Pages;
+pub use visit::Visit;

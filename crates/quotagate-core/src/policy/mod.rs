@@ -1,17 +1,19 @@
 //! A policy file, checked and ready to use.
 
 mod budget;
+mod identity;
 mod load;
 mod route;
 
 pub use budget::{Budget, Cost, Count, Per, WhenSpent, Who};
 use http::HeaderValue;
+pub use identity::{FactNames, IdentitySources, JwtKey, JwtSource, VerifySource};
 pub(crate) use load::Fault;
 pub use load::{PolicyErrors, Rate, Source, json_schema, parse_duration};
 pub use route::Auth;
 pub(crate) use route::Route;
 
-use crate::answer::{HeaderStyles, Refusal};
+use crate::answer::{HeaderStyles, Refusal, exposed_headers};
 use crate::matching::Matcher;
 use crate::plan::Claim;
 
@@ -30,6 +32,7 @@ pub struct Policy {
     /// The value of `Access-Control-Expose-Headers`.
     pub(crate) exposed: HeaderValue,
     key_caps: (u32, u32),
+    identity: IdentitySources,
 }
 
 impl Policy {
@@ -47,6 +50,26 @@ impl Policy {
     /// The most live keys on one item, and the most that the account page lets one user have.
     pub fn key_caps(&self) -> (u32, u32) {
         self.key_caps
+    }
+
+    /// Where the application's own sign-in comes from.
+    #[inline]
+    pub fn identity(&self) -> &IdentitySources {
+        &self.identity
+    }
+
+    /// Keeps its budgets and routes, but knows callers and answers them as `other` does.
+    #[must_use]
+    pub fn in_the_manner_of(self, other: &Self) -> Self {
+        Self {
+            exposed: exposed_headers(other.styles, &self.budgets),
+            styles: other.styles,
+            refusal: other.refusal.clone(),
+            ipv6_prefix: other.ipv6_prefix,
+            cors_origins: other.cors_origins.clone(),
+            identity: other.identity.clone(),
+            ..self
+        }
     }
 
     pub(crate) fn default_budget(&self) -> u32 {

@@ -2,6 +2,7 @@
 
 mod budget;
 mod duration;
+mod identity;
 mod node;
 mod overrides;
 mod refusal;
@@ -93,6 +94,7 @@ fn read(table: &Table) -> Policy {
         ipv6_prefix: table.get("ipv6_prefix").and_then(ipv6_prefix).unwrap_or(56),
         cors_origins: table.list("cors_origins").iter().filter_map(origin).collect(),
         key_caps: key_caps(table),
+        identity: table.get("identity").and_then(identity::identity).unwrap_or_default(),
     }
 }
 

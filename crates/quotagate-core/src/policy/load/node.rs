@@ -3,6 +3,7 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::path::Path;
 use std::time::Duration;
 
 use toml::Spanned;
@@ -30,6 +31,11 @@ impl<'a> Node<'a> {
     pub(super) fn root(value: &'a Spanned<Value>, report: &'a Report<'a>) -> Self {
         let span = value.span();
         Self { value: value.get_ref(), name: "", path: String::new(), name_span: span.clone(), span, report }
+    }
+
+    /// The folder of the file that it stands in.
+    pub(super) fn folder(&self) -> &'a Path {
+        Path::new(self.report.source.name).parent().unwrap_or(Path::new(""))
     }
 
     pub(super) fn fail<T>(&self, what: impl Into<String>, fix: impl Into<String>) -> Option<T> {

@@ -51,6 +51,7 @@ mod keys {
         key("cors_origins", List(&Text), "Origins whose scripts may read the gateway's answers and the limit headers."),
         key("refusal", Table(REFUSAL), "Replaces the body of a 429."),
         key("keys", Table(KEYS), "Caps on the number of API keys."),
+        key("identity", Table(IDENTITY), "The application's own sign-in."),
         key("budget", Named(&Table(BUDGET)), "The budgets, by name."),
         key("route", List(&Table(ROUTE)), "Settings for the requests that match."),
     ];
@@ -110,6 +111,48 @@ mod keys {
         key("max_per_item", Figure, "The most live keys that are tied to one item. Default: 10."),
         key("max_per_user", Figure, "The most live keys that the account page lets a user have. Default: 10."),
     ];
+
+    pub(in super::super) const IDENTITY: &[Key] = &[
+        key("verify", Table(VERIFY), "Asks the application whose token or cookie it is."),
+        key("jwt", Table(JWT), "Checks JSON Web Tokens in Authorization."),
+        key("header", Table(TRUSTED_HEADER), "Reads headers that a trusted proxy sets."),
+    ];
+
+    pub(in super::super) const VERIFY: &[Key] = &[
+        key("url", Text, "A path on the upstream, or a whole URL.").required("\"/api/whoami\""),
+        key("headers", List(&Text), "The headers that hold tokens."),
+        key("cookies", List(&Text), "The cookies that hold sessions."),
+        key("cache", Duration, "How long an answer is kept. Default: 30s."),
+        key("timeout", Duration, "How long a check may take. Default: 2s."),
+        key("fields", Table(FACTS), "Other names, or JSON pointers, for the members of the answer."),
+    ];
+
+    pub(in super::super) const JWT: &[Key] = &[
+        key("secret", Text, "A shared secret of at least 32 bytes."),
+        key("secret_env", Text, "The environment variable that holds the secret."),
+        key("secret_file", Text, "The file that holds the secret."),
+        key("public_key", Text, "An RSA, EC or Ed25519 public key in PEM."),
+        key("public_key_file", Text, "The file that holds the public key."),
+        key("jwks_url", Text, "The URL of the issuer's key set."),
+        key("issuer", List(&Text), "The accepted values of iss."),
+        key("audience", List(&Text), "The accepted values of aud."),
+        key("claims", Table(FACTS), "Other names, or JSON pointers, for the claims. The user is sub by default."),
+    ];
+
+    const fn facts(user: Key) -> [Key; 7] {
+        [
+            user,
+            key("key", List(&Text), "Where the credential's id is."),
+            key("org", List(&Text), "Where the organisation is."),
+            key("roles", List(&Text), "Where the roles are."),
+            key("scopes", List(&Text), "Where the scopes are."),
+            key("item", List(&Text), "Where the item is that the credential is tied to."),
+            key("limit", List(&Text), "Where the credential's own figure is."),
+        ]
+    }
+    const USER: Key = key("user", List(&Text), "Where the user's id is.");
+    pub(in super::super) const FACTS: &[Key] = &facts(USER);
+    pub(in super::super) const TRUSTED_HEADER: &[Key] = &facts(USER.required("\"X-Forwarded-User\""));
 
     pub(in super::super) const REFUSAL: &[Key] = &[
         key("content_type", Text, "Default: application/json for a table, text/plain for text."),

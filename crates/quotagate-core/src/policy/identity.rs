@@ -1,0 +1,107 @@
+//! `[identity]`: where the application's own sign-in comes from.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderName, Uri};
+
+/// The sources of identity besides the gateway's own keys.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct IdentitySources {
+    /// `[identity.verify]`.
+    pub verify: Option<Arc<VerifySource>>,
+    /// `[identity.jwt]`.
+    pub jwt: Option<Arc<JwtSource>>,
+    /// `[identity.header]`: the fields that a trusted proxy sets.
+    pub header: Option<Box<FactNames<HeaderName>>>,
+}
+
+impl IdentitySources {
+    /// Whether the policy names no source.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.verify.is_none() && self.jwt.is_none() && self.header.is_none()
+    }
+}
+
+/// Where a source states each fact about a caller. Of several names, the first that is present counts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FactNames<N> {
+    /// The user's id.
+    pub user: Vec<N>,
+    /// The id of the credential.
+    pub key: Vec<N>,
+    /// The organisation.
+    pub org: Vec<N>,
+    /// The roles.
+    pub roles: Vec<N>,
+    /// The scopes.
+    pub scopes: Vec<N>,
+    /// The item that the credential is tied to.
+    pub item: Vec<N>,
+    /// The credential's own figure.
+    pub limit: Vec<N>,
+}
+
+impl<N> FactNames<N> {
+    /// Every name.
+    pub fn all(&self) -> impl Iterator<Item = &N> {
+        let Self { user, key, org, roles, scopes, item, limit } = self;
+        [user, key, org, roles, scopes, item, limit].into_iter().flatten()
+    }
+}
+
+/// A URL of the application that says whose credentials it is sent.
+#[derive(Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct VerifySource {
+    /// A whole URL, or a path on the upstream.
+    pub url: Uri,
+    /// The fields that hold tokens.
+    pub headers: Vec<HeaderName>,
+    /// The cookies that hold sessions.
+    pub cookies: Vec<String>,
+    /// How long an answer is kept.
+    pub cache: Duration,
+    /// How long a check may take.
+    pub timeout: Duration,
+    /// The members of the answer.
+    pub fields: FactNames<String>,
+}
+
+/// How JSON Web Tokens are checked.
+#[derive(Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct JwtSource {
+    /// What signs them.
+    pub key: JwtKey,
+    /// The accepted issuers; none is any.
+    pub issuers: Vec<String>,
+    /// The accepted audiences; with none, a token must name none.
+    pub audiences: Vec<String>,
+    /// The claims to read.
+    pub claims: FactNames<String>,
+}
+
+/// What a token's signature is checked with.
+#[derive(PartialEq, Eq)]
+pub enum JwtKey {
+    /// A shared secret.
+    Secret(String),
+    /// A public key in PEM.
+    PublicKey(String),
+    /// The URL of a key set.
+    Jwks(Uri),
+}
+
+impl fmt::Debug for JwtKey {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(match self {
+            Self::Secret(_) => "Secret",
+            Self::PublicKey(_) => "PublicKey",
+            Self::Jwks(_) => "Jwks",
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! From a request's facts to its verdict: identify, authorize, plan and charge.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::{HeaderMap, StatusCode};
+use quotagate_core::{Auth, Facts, Party, Verdict};
+use quotagate_limiter::{Decision, Limiter};
+
+use crate::authorize::{Denial, authorize};
+use crate::identify::{Identity, Profile, Proof};
+use crate::record::Outcome;
+use crate::visit::Visit;
+
+/// What was decided about a request.
+pub struct Ruling {
+    /// The charged plan, and what is left to settle.
+    pub decision: Decision,
+    /// How long the upstream may take to start its answer.
+    pub timeout: Duration,
+    pub(crate) denial: Option<Denial>,
+}
+
+impl Visit<'_> {
+    /// Finds out who is calling and whether they may, and charges their budgets. `known` is a caller
+    /// whom the application has signed in itself, so that no credential is looked at.
+    #[inline]
+    pub fn decide(&mut self, facts: &Facts<'_>, known: Option<Arc<Profile>>) -> impl Future<Output = Ruling> {
+        self.decide_by(&self.gate.limiter, facts, known, true)
+    }
+
+    pub(crate) async fn decide_by(
+        &mut self,
+        limiter: &Limiter,
+        facts: &Facts<'_>,
+        known: Option<Arc<Profile>>,
+        signs_in: bool,
+    ) -> Ruling {
+        let (gate, policy) = (self.gate, &self.policy);
+        let (plan, timeout, mut denial) = {
+            let matched = policy.classify(facts);
+            self.trace.describe(facts, &matched);
+
+            let auth = if signs_in && !matched.preflight { matched.auth() } else { Auth::Ignore };
+            let identity = match known {
+                _ if auth == Auth::Ignore => Identity::Anonymous,
+                Some(profile) => gate.identifier.signed_in(profile, Proof::None),
+                None => match gate.identifier.at_once(policy, facts) {
+                    Some(identity) => identity,
+                    None => {
+                        let trusted = self.origin.via_trusted_proxy;
+                        Box::pin(gate.identifier.ask_sources(policy, facts, trusted)).await
+                    }
+                },
+            };
+            let denial = authorize(&identity, auth, &matched);
+            if let Identity::SignedIn(caller, proof) = identity {
+                (self.caller, self.proof) = (Some(caller), proof);
+            }
+            let party = match (&denial, &self.caller) {
+                (Some(_), _) => Party::Stranger,
+                (None, Some(caller)) => Party::SignedIn(caller),
+                (None, None) => Party::Anonymous,
+            };
+            (policy.plan(&matched, party), matched.timeout(), denial)
+        };
+        // A source may have been waited for, and a charge must not start in the past.
+        let now = if policy.identity().is_empty() { self.now } else { limiter.now() };
+        let mut decision = limiter.charge(policy, plan, now).await;
+
+        if let Some(denied) = &denial {
+            // As with the upstream's own 401: a failure, which an item does not pay for.
+            if let Some(mut receipt) = decision.receipt.take() {
+                receipt.answered(StatusCode::UNAUTHORIZED, &HeaderMap::new());
+            }
+            self.trace.outcome = Outcome::Denied;
+            if let (Denial::TooManyChecks(refused), Verdict::Pass) = (denied, decision.plan.verdict()) {
+                (self.policy, decision.plan) = (Arc::clone(&refused.policy), refused.plan.clone());
+                denial = None;
+            }
+        }
+        self.note_refusals(&decision.plan);
+        Ruling { decision, timeout, denial }
+    }
+}

@@ -1,0 +1,46 @@
+//! The cookies that hold the application's sessions.
+//!
+//! Frameworks read cookies in many ways: in any case, percent-decoded, after a comma or a space. So the
+//! verify URL gets every pair that could be taken for a named one, as it was sent and in its order, and
+//! the application's own parser chooses as it will for the request itself.
+
+use std::borrow::Cow;
+
+use http::header::COOKIE;
+use http::{HeaderMap, HeaderValue};
+use percent_encoding::percent_decode;
+
+use super::credentials::same_text;
+
+fn could_be(pair: &[u8], names: &[String]) -> bool {
+    let pair = Cow::from(percent_decode(pair));
+    let mut before_signs = pair.split(|&c| c == b'=').rev().skip(1).map(<[u8]>::trim_ascii_end);
+    before_signs.any(|text| {
+        names.iter().any(|name| {
+            let Some((before, tail)) = text.len().checked_sub(name.len()).map(|at| text.split_at(at)) else {
+                return false;
+            };
+            same_text(tail, name.as_bytes()) && before.last().is_none_or(|c| !c.is_ascii_graphic() || *c == b',')
+        })
+    })
+}
+
+fn line_of(headers: &HeaderMap, wanted: impl Fn(&[u8]) -> bool) -> Option<HeaderValue> {
+    let pairs = headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|&c| c == b';'));
+    let pairs: Vec<_> = pairs.map(<[u8]>::trim_ascii).filter(|pair| !pair.is_empty() && wanted(pair)).collect();
+    HeaderValue::try_from(pairs.join(&b"; "[..])).ok().filter(|line| !line.is_empty())
+}
+
+/// A `Cookie` line with the named cookies alone, if there are any.
+pub(super) fn select(headers: &HeaderMap, names: &[String]) -> Option<HeaderValue> {
+    line_of(headers, |pair| could_be(pair, names))
+}
+
+pub(crate) fn remove(headers: &mut HeaderMap, names: &[String]) {
+    if select(headers, names).is_some() {
+        match line_of(headers, |pair| !could_be(pair, names)) {
+            Some(others) => headers.insert(COOKIE, others),
+            None => headers.remove(COOKIE),
+        };
+    }
+}

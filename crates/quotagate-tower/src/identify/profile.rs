@@ -1,0 +1,82 @@
+//! What the application says of a caller.
+
+use std::sync::Arc;
+
+use quotagate_core::FactNames;
+use quotagate_limiter::warn_rarely;
+use serde_json::Value;
+
+use super::Finding;
+
+const MAX_TEXT: usize = 255;
+/// A longer list would not fit the header buffers of common servers.
+const MAX_LIST_BYTES: usize = 4096;
+
+/// A caller whom the application has signed in.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Profile {
+    /// The user's id.
+    pub user: String,
+    /// The id of their token or session, never its secret.
+    pub key: Option<String>,
+    /// Their organisation.
+    pub org: Option<String>,
+    /// Their roles.
+    pub roles: Vec<String>,
+    /// The credential's scopes.
+    pub scopes: Vec<String>,
+    /// The item that the credential is tied to.
+    pub item: Option<String>,
+    /// The credential's own figure, for budgets with `key_default`.
+    pub limit: Option<u64>,
+}
+
+impl Profile {
+    /// Reads the facts that `stated` finds by name. One that is there but unreadable signs no one in,
+    /// since leaving out a tie or a figure would lift it.
+    pub(super) fn read<N>(names: &FactNames<N>, stated: impl Fn(&N) -> Option<Value>) -> Finding {
+        let find = |names: &[N]| names.iter().filter_map(&stated).find(|value| !value.is_null() && value != "");
+        let id = |fact, names| find(names).map(|value| text(&value).ok_or(fact)).transpose();
+        let figure = |value| text(&value).and_then(|text| text.parse().ok()).filter(|n| (1..10_u64.pow(15)).contains(n));
+        let profile = || {
+            Ok(Self {
+                user: id("user", &names.user)?.ok_or("user")?,
+                key: id("key", &names.key)?,
+                org: id("org", &names.org)?,
+                roles: list(find(&names.roles), &[',']).ok_or("roles")?,
+                scopes: list(find(&names.scopes), &[',', ' ']).ok_or("scopes")?,
+                item: id("item", &names.item)?,
+                limit: find(&names.limit).map(|value| figure(value).ok_or("limit")).transpose()?,
+            })
+        };
+        profile().map(Arc::new).map_or_else(
+            |fact: &str| {
+                warn_rarely!(fact, "a source of identity left out a fact or gave an unreadable one; see [identity]");
+                Finding::Wrong("The credential does not say clearly whose it is.")
+            },
+            Finding::Valid,
+        )
+    }
+}
+
+/// Text or a whole number that reaches the upstream in a header just as it is.
+fn text(value: &Value) -> Option<String> {
+    let text = match value {
+        Value::String(text) => text.clone(),
+        Value::Number(number) if !number.is_f64() => number.to_string(),
+        _ => return None,
+    };
+    ((1..=MAX_TEXT).contains(&text.len()) && text.trim() == text && !text.contains(char::is_control)).then_some(text)
+}
+
+/// An array, or text with separators. An entry that could be read as two grants nothing.
+fn list(value: Option<Value>, separators: &[char]) -> Option<Vec<String>> {
+    let entries = match value {
+        None => Vec::new(),
+        Some(Value::Array(entries)) => entries,
+        Some(Value::String(line)) => line.split(separators).map(|entry| entry.trim().into()).collect(),
+        Some(one) => vec![one],
+    };
+    let entries: Vec<_> = entries.iter().filter_map(text).filter(|entry| !entry.contains(separators)).collect();
+    (entries.iter().map(|entry| entry.len() + 1).sum::<usize>() <= MAX_LIST_BYTES).then_some(entries)
+}

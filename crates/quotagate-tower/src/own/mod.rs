@@ -1,0 +1,68 @@
+//! The paths under `/_quotagate/`, which the gateway answers itself and the upstream never sees.
+
+mod routes;
+
+use std::pin::Pin;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use quotagate_core::{Auth, Facts, same_field_name};
+
+use crate::built_in::BuiltIn;
+
+/// Revoking has a budget apart, so that whoever holds a leaked key cannot keep it from being revoked.
+const RULES: &str = r#"
+[budget.quotagate]
+except = "DELETE /_quotagate/key"
+per = "key"
+limit = 120
+window = "1m"
+
+[budget.quotagate-revoke]
+match = "DELETE /_quotagate/key"
+per = "key"
+limit = 120
+window = "1m"
+
+[[route]]
+match = "/_quotagate/{*rest}"
+auth = "required"
+"#;
+
+/// Answers further paths under `/_quotagate/`. Its requests are counted by their address and recorded
+/// with their path, and it checks their credentials itself.
+pub trait Pages: Send + Sync + 'static {
+    /// Answers a request, whose body is at most 64 KiB. Its extensions hold its
+    /// [`Origin`](quotagate_core::Origin), and `X-Request-Id` is the gateway's.
+    fn answer(&self, request: Request<Bytes>) -> Pin<Box<dyn Future<Output = Response<Bytes>> + Send + '_>>;
+}
+
+pub(crate) struct OwnRoutes {
+    budgets: BuiltIn,
+    pub(crate) pages: Option<Box<dyn Pages>>,
+}
+
+impl OwnRoutes {
+    pub(crate) fn new() -> Self {
+        Self { budgets: BuiltIn::new(RULES), pages: None }
+    }
+
+    /// Whether any reading of a request lies under `/_quotagate/`.
+    #[inline]
+    pub(crate) fn claims(&self, facts: &Facts) -> bool {
+        let rewrites = |name: &http::HeaderName| {
+            ["x-original-url", "x-rewrite-url"].iter().any(|usual| same_field_name(name.as_str(), usual))
+        };
+        (may_spell_prefix(facts.path) || facts.headers.is_some_and(|headers| headers.keys().any(rewrites)))
+            && self.budgets.limiter.policy().classify(facts).auth() == Auth::Required
+    }
+}
+
+/// Whether the path holds `_q`, perhaps percent-encoded once or twice. Nearly none does.
+#[inline]
+fn may_spell_prefix(path: &str) -> bool {
+    let path = path.as_bytes();
+    (0..path.len()).any(|at| {
+        matches!(path[at..], [b'_', b'q' | b'Q' | b'%', ..] | [b'%', b'5' | b'%', ..] | [b'%', b'2', b'5' | b'%', ..])
+    })
+}
