@@ -38,8 +38,8 @@ pub use counting::{Algorithm, Calendar, Counters, CountersUsage};
 pub use matching::{Facts, Matched, same_field_name};
 pub use plan::{Caller, Claim, Mode, Party, Plan};
 pub use policy::{
-    Auth, FactNames, IdentitySources, JwtKey, JwtSource, VerifySource, Budget, Cost, Count, Per, Policy, PolicyErrors, Rate, Source, WhenSpent, Who, json_schema,
-    parse_duration,
+    Auth, Budget, Cost, Count, FactNames, IdentitySources, JwtKey, JwtSource, Per, Policy, PolicyErrors,
+    Rate, Source, VerifySource, WhenSpent, Who, json_schema, parse_duration,
 };
 pub use subject::Subject;
 pub use time::{Micros, Now, SECOND};

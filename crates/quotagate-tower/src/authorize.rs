@@ -41,7 +41,8 @@ fn forbid(caller: &Caller, auth: Auth, matched: &Matched) -> Option<Denial> {
         None if auth == Auth::ItemKey => return Some(Denial::NoItemKey),
         _ => {}
     }
-    let mut missing = matched.scopes().filter(|&scope| caller.scopes().iter().all(|held| held != scope)).peekable();
+    let mut missing =
+        matched.scopes().filter(|&scope| caller.scopes().iter().all(|held| held != scope)).peekable();
     missing.peek()?;
     let mut missing: Vec<_> = missing.collect();
     missing.sort_unstable();

@@ -54,7 +54,11 @@ impl Gate {
     /// Knows the keys and users of `directory`, and records every request in `audit`.
     #[cfg(feature = "sql")]
     #[must_use]
-    pub fn with_database(mut self, directory: quotagate_db::Directory, audit: quotagate_db::AuditLog) -> Self {
+    pub fn with_database(
+        mut self,
+        directory: quotagate_db::Directory,
+        audit: quotagate_db::AuditLog,
+    ) -> Self {
         (self.identifier.directory, self.recorder.audit) = (Some(directory), Some(audit));
         self
     }
@@ -74,7 +78,7 @@ impl Gate {
         self
     }
 
-    /// Adds the metrics of requests to a registry, under the prefix `quotagate`.
+    /// Adds the metrics of requests to a registry.
     pub fn register(&self, registry: &mut Registry) {
         registry.register_collector(Box::new(Arc::clone(&self.recorder.metrics)));
     }

@@ -20,14 +20,16 @@ fn could_be(pair: &[u8], names: &[String]) -> bool {
             let Some((before, tail)) = text.len().checked_sub(name.len()).map(|at| text.split_at(at)) else {
                 return false;
             };
-            same_text(tail, name.as_bytes()) && before.last().is_none_or(|c| !c.is_ascii_graphic() || *c == b',')
+            same_text(tail, name.as_bytes())
+                && before.last().is_none_or(|c| !c.is_ascii_graphic() || *c == b',')
         })
     })
 }
 
 fn line_of(headers: &HeaderMap, wanted: impl Fn(&[u8]) -> bool) -> Option<HeaderValue> {
     let pairs = headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|&c| c == b';'));
-    let pairs: Vec<_> = pairs.map(<[u8]>::trim_ascii).filter(|pair| !pair.is_empty() && wanted(pair)).collect();
+    let pairs: Vec<_> =
+        pairs.map(<[u8]>::trim_ascii).filter(|pair| !pair.is_empty() && wanted(pair)).collect();
     HeaderValue::try_from(pairs.join(&b"; "[..])).ok().filter(|line| !line.is_empty())
 }
 

@@ -66,18 +66,27 @@ fn jwt_in<'a>(sources: &IdentitySources, name: &HeaderName, value: &'a HeaderVal
 }
 
 /// The field of `[identity.verify]` that a line could be taken for.
-fn verified_as<'a>(sources: &'a IdentitySources, name: &HeaderName, value: &HeaderValue) -> Option<&'a HeaderName> {
+fn verified_as<'a>(
+    sources: &'a IdentitySources,
+    name: &HeaderName,
+    value: &HeaderValue,
+) -> Option<&'a HeaderName> {
     sources.verify.as_ref()?.headers.iter().find(|own| reads_as(name, own) && !value.is_empty())
 }
 
 pub(super) fn has_token_besides_key(sources: &IdentitySources, headers: &HeaderMap) -> bool {
     let mut others = headers.iter().filter(|(name, value)| key_in(name, value).is_none());
-    others.any(|(name, value)| jwt_in(sources, name, value).is_some() || verified_as(sources, name, value).is_some())
+    others.any(|(name, value)| {
+        jwt_in(sources, name, value).is_some() || verified_as(sources, name, value).is_some()
+    })
 }
 
 /// A token that stands twice, beside another or under another spelling is one that the upstream might
 /// read otherwise.
-pub(super) fn tokens<'a>(sources: &IdentitySources, headers: &'a HeaderMap) -> Result<SentTokens<'a>, Ambiguous> {
+pub(super) fn tokens<'a>(
+    sources: &IdentitySources,
+    headers: &'a HeaderMap,
+) -> Result<SentTokens<'a>, Ambiguous> {
     let mut sent = SentTokens::default();
     for (name, value) in headers {
         let is_clear = if let Some(jwt) = jwt_in(sources, name, value) {

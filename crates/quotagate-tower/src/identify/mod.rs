@@ -74,14 +74,21 @@ impl Identifier {
         };
         match if self.has_keys() { credentials::key(headers) } else { Found::None } {
             Found::None => sources.is_empty().then_some(Identity::Anonymous),
-            Found::One(secret) if sources.is_empty() || !credentials::has_token_besides_key(sources, headers) => {
+            Found::One(secret)
+                if sources.is_empty() || !credentials::has_token_besides_key(sources, headers) =>
+            {
                 Some(self.by_key(secret, facts.wall / 1000))
             }
             _ => Some(Identity::Ambiguous),
         }
     }
 
-    pub(crate) async fn ask_sources(&self, policy: &Arc<Policy>, facts: &Facts<'_>, trusted: bool) -> Identity {
+    pub(crate) async fn ask_sources(
+        &self,
+        policy: &Arc<Policy>,
+        facts: &Facts<'_>,
+        trusted: bool,
+    ) -> Identity {
         let (Some(headers), sources) = (facts.headers, policy.identity()) else { return Identity::Anonymous };
         let Ok(tokens) = credentials::tokens(sources, headers) else { return Identity::Ambiguous };
         if let (Some(source), Some(jwt)) = (&sources.jwt, tokens.jwt) {

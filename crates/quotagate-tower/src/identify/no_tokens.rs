@@ -23,7 +23,13 @@ impl Tokens {
         Finding::Unavailable
     }
 
-    pub(super) async fn verify(&self, _: &Arc<VerifySource>, _: &Arc<Policy>, _: HeaderMap, _: &Facts<'_>) -> Finding {
+    pub(super) async fn verify(
+        &self,
+        _: &Arc<VerifySource>,
+        _: &Arc<Policy>,
+        _: HeaderMap,
+        _: &Facts<'_>,
+    ) -> Finding {
         Finding::Unavailable
     }
 }

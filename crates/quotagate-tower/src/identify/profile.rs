@@ -35,9 +35,12 @@ impl Profile {
     /// Reads the facts that `stated` finds by name. One that is there but unreadable signs no one in,
     /// since leaving out a tie or a figure would lift it.
     pub(super) fn read<N>(names: &FactNames<N>, stated: impl Fn(&N) -> Option<Value>) -> Finding {
-        let find = |names: &[N]| names.iter().filter_map(&stated).find(|value| !value.is_null() && value != "");
+        let find =
+            |names: &[N]| names.iter().filter_map(&stated).find(|value| !value.is_null() && value != "");
         let id = |fact, names| find(names).map(|value| text(&value).ok_or(fact)).transpose();
-        let figure = |value| text(&value).and_then(|text| text.parse().ok()).filter(|n| (1..10_u64.pow(15)).contains(n));
+        let figure = |value| {
+            text(&value).and_then(|text| text.parse().ok()).filter(|n| (1..10_u64.pow(15)).contains(n))
+        };
         let profile = || {
             Ok(Self {
                 user: id("user", &names.user)?.ok_or("user")?,
@@ -51,7 +54,10 @@ impl Profile {
         };
         profile().map(Arc::new).map_or_else(
             |fact: &str| {
-                warn_rarely!(fact, "a source of identity left out a fact or gave an unreadable one; see [identity]");
+                warn_rarely!(
+                    fact,
+                    "a source of identity left out a fact or gave an unreadable one; see [identity]"
+                );
                 Finding::Wrong("The credential does not say clearly whose it is.")
             },
             Finding::Valid,
@@ -66,7 +72,8 @@ fn text(value: &Value) -> Option<String> {
         Value::Number(number) if !number.is_f64() => number.to_string(),
         _ => return None,
     };
-    ((1..=MAX_TEXT).contains(&text.len()) && text.trim() == text && !text.contains(char::is_control)).then_some(text)
+    ((1..=MAX_TEXT).contains(&text.len()) && text.trim() == text && !text.contains(char::is_control))
+        .then_some(text)
 }
 
 /// An array, or text with separators. An entry that could be read as two grants nothing.
@@ -77,6 +84,7 @@ fn list(value: Option<Value>, separators: &[char]) -> Option<Vec<String>> {
         Some(Value::String(line)) => line.split(separators).map(|entry| entry.trim().into()).collect(),
         Some(one) => vec![one],
     };
-    let entries: Vec<_> = entries.iter().filter_map(text).filter(|entry| !entry.contains(separators)).collect();
+    let entries: Vec<_> =
+        entries.iter().filter_map(text).filter(|entry| !entry.contains(separators)).collect();
     (entries.iter().map(|entry| entry.len() + 1).sum::<usize>() <= MAX_LIST_BYTES).then_some(entries)
 }

@@ -63,6 +63,9 @@ impl OwnRoutes {
 fn may_spell_prefix(path: &str) -> bool {
     let path = path.as_bytes();
     (0..path.len()).any(|at| {
-        matches!(path[at..], [b'_', b'q' | b'Q' | b'%', ..] | [b'%', b'5' | b'%', ..] | [b'%', b'2', b'5' | b'%', ..])
+        matches!(
+            path[at..],
+            [b'_', b'q' | b'Q' | b'%', ..] | [b'%', b'5' | b'%', ..] | [b'%', b'2', b'5' | b'%', ..]
+        )
     })
 }

@@ -45,8 +45,12 @@ impl Visit<'_> {
                 let method = request.method().clone();
                 let reply = match allowed {
                     None => self.page(request).await,
-                    Some(allowed) if method == Method::OPTIONS => Ok(self.options(allowed, request.headers())),
-                    Some(allowed) if !allowed.split(", ").any(|one| one == method) => Err(not_allowed(allowed)),
+                    Some(allowed) if method == Method::OPTIONS => {
+                        Ok(self.options(allowed, request.headers()))
+                    }
+                    Some(allowed) if !allowed.split(", ").any(|one| one == method) => {
+                        Err(not_allowed(allowed))
+                    }
                     Some(_) if method == Method::DELETE => self.revoke_key().await,
                     Some(_) => self.usage().await,
                 };
@@ -113,10 +117,16 @@ impl Visit<'_> {
     {
         let pages = self.gate.own.pages.as_ref().ok_or_else(not_found)?;
         let (mut head, body) = request.into_parts();
-        let body = match tokio::time::timeout(PAGE_BODY_TIMEOUT, Limited::new(body, MAX_PAGE_BODY).collect()).await {
+        let body = match tokio::time::timeout(PAGE_BODY_TIMEOUT, Limited::new(body, MAX_PAGE_BODY).collect())
+            .await
+        {
             Ok(Ok(body)) => body.to_bytes(),
             Ok(Err(error)) if error.is::<LengthLimitError>() => {
-                return Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", "The body is over 64 KiB."));
+                return Err(Problem::new(
+                    StatusCode::PAYLOAD_TOO_LARGE,
+                    "too_large",
+                    "The body is over 64 KiB.",
+                ));
             }
             _ => return Err(Problem::bad_request("The body did not arrive whole.")),
         };

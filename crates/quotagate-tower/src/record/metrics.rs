@@ -74,7 +74,7 @@ impl Metrics {
 
     fn encode_requests(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
         let help = "Requests, by what the gate did and the answer's status.";
-        let mut family = encoder.encode_descriptor("quotagate_requests", help, None, MetricType::Counter)?;
+        let mut family = encoder.encode_descriptor("requests", help, None, MetricType::Counter)?;
         for (row, outcome) in OUTCOMES.into_iter().enumerate() {
             for (column, class) in CLASSES.into_iter().enumerate() {
                 ConstCounter::new(self.sum(|counts| &counts.requests[row][column]))
@@ -86,8 +86,8 @@ impl Metrics {
 
     fn encode_refusals(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
         let kinds = [
-            ("quotagate_refusals", "Requests that a budget refused."),
-            ("quotagate_shadow_refusals", "Requests that passed, and that a shadow budget would have refused."),
+            ("refusals", "Requests that a budget refused."),
+            ("shadow_refusals", "Requests that passed, and that a shadow budget would have refused."),
         ];
         for (kind, (name, help)) in kinds.into_iter().enumerate() {
             let mut totals = BTreeMap::<String, u64>::new();
@@ -105,11 +105,13 @@ impl Metrics {
     fn encode_durations(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
         let seconds = |micros: u64| micros as f64 / 1e6;
         let bounds = BOUNDS_US.map(seconds).into_iter().chain([f64::MAX]).enumerate();
-        let buckets: Vec<_> = bounds.map(|(at, bound)| (bound, self.sum(|counts| &counts.buckets[at]))).collect();
-        let (total, count) = (self.sum(|counts| &counts.total_us), buckets.iter().map(|bucket| bucket.1).sum());
+        let buckets: Vec<_> =
+            bounds.map(|(at, bound)| (bound, self.sum(|counts| &counts.buckets[at]))).collect();
+        let (total, count) =
+            (self.sum(|counts| &counts.total_us), buckets.iter().map(|bucket| bucket.1).sum());
         let help = "The time from a request's head to its answer's head.";
         encoder
-            .encode_descriptor("quotagate_request_duration_seconds", help, None, MetricType::Histogram)?
+            .encode_descriptor("request_duration_seconds", help, None, MetricType::Histogram)?
             .encode_histogram::<NoLabelSet>(seconds(total), count, &buckets, None)
     }
 }

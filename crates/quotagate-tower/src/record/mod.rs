@@ -63,7 +63,9 @@ impl Trace {
 fn without_keys(path: &str) -> String {
     let holds_key = |segment: &str| {
         let after_prefix = segment.split(KEY_PREFIX).skip(1);
-        after_prefix.map(|rest| rest.bytes().take_while(u8::is_ascii_hexdigit).count()).any(|digits| digits >= 32)
+        after_prefix
+            .map(|rest| rest.bytes().take_while(u8::is_ascii_hexdigit).count())
+            .any(|digits| digits >= 32)
     };
     let segments = path.split('/').map(|segment| if holds_key(segment) { "***" } else { segment });
     segments.collect::<Vec<_>>().join("/")

@@ -23,8 +23,9 @@ pub(super) fn identity(node: &Node) -> Option<IdentitySources> {
     Some(IdentitySources {
         verify: table.get("verify").and_then(verify).map(Arc::new),
         jwt: table.get("jwt").and_then(jwt).map(Arc::new),
-        header: header
-            .map(|table| Box::new(fact_names(|fact| table.list(fact).iter().filter_map(header_name).collect()))),
+        header: header.map(|table| {
+            Box::new(fact_names(|fact| table.list(fact).iter().filter_map(header_name).collect()))
+        }),
     })
 }
 
@@ -55,11 +56,11 @@ fn verify(node: &Node) -> Option<VerifySource> {
     if headers.is_empty() && cookies.is_empty() {
         node.reject("this names no credential to check", "add `headers`, `cookies` or both");
     }
-    let seconds = |key, default| table.get(key).and_then(Node::duration).unwrap_or(Duration::from_secs(default));
+    let seconds =
+        |key, default| table.get(key).and_then(Node::duration).unwrap_or(Duration::from_secs(default));
     let token_field = |node: &Node| match header_name(node)? {
-        name if name == http::header::COOKIE => {
-            node.fail("every other cookie would count as a credential", "name the session's cookie in `cookies`")
-        }
+        name if name == http::header::COOKIE => node
+            .fail("every other cookie would count as a credential", "name the session's cookie in `cookies`"),
         name => Some(name),
     };
     Some(VerifySource {
@@ -103,7 +104,10 @@ fn jwt(node: &Node) -> Option<JwtSource> {
 fn jwt_key(jwt: &Node, table: &Table) -> Option<JwtKey> {
     let mut given = KEY_SETTINGS.iter().filter_map(|key| table.get(key));
     let (Some(node), None) = (given.next(), given.next()) else {
-        jwt.reject("tokens are checked with exactly one key", format!("set one of: {}", KEY_SETTINGS.join(", ")));
+        jwt.reject(
+            "tokens are checked with exactly one key",
+            format!("set one of: {}", KEY_SETTINGS.join(", ")),
+        );
         return None;
     };
     let text = match node.name {
@@ -131,6 +135,8 @@ fn key_file(node: &Node) -> Option<String> {
     let mut text = String::new();
     match std::fs::File::open(path).and_then(|file| file.take(LONGEST_KEY_FILE).read_to_string(&mut text)) {
         Ok(_) => Some(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned()),
-        Err(error) => node.fail(format!("cannot read it: {error}"), "a relative path starts at the policy's folder"),
+        Err(error) => {
+            node.fail(format!("cannot read it: {error}"), "a relative path starts at the policy's folder")
+        }
     }
 }

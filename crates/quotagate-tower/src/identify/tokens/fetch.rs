@@ -34,7 +34,9 @@ impl Endpoint {
             }
         }
         match response.status() {
-            StatusCode::OK => serde_json::from_slice(&body).map(Ok).map_err(|_| "its answer is not JSON".into()),
+            StatusCode::OK => {
+                serde_json::from_slice(&body).map(Ok).map_err(|_| "its answer is not JSON".into())
+            }
             status => Ok(Err(status)),
         }
     }

@@ -46,7 +46,10 @@ impl KeySet {
     }
 
     /// The keys, or `None` if none fits and the issuer cannot be asked for more.
-    pub(super) async fn with_one_that(self: &Arc<Self>, fits: impl Fn(&PinnedKey) -> bool) -> Option<Arc<[PinnedKey]>> {
+    pub(super) async fn with_one_that(
+        self: &Arc<Self>,
+        fits: impl Fn(&PinnedKey) -> bool,
+    ) -> Option<Arc<[PinnedKey]>> {
         let state = self.state.lock().clone();
         let has_one = state.keys.iter().any(&fits);
         if !state.tried_within(if has_one && !state.failed { MAX_AGE } else { PAUSE }) {
@@ -68,7 +71,8 @@ impl KeySet {
             if set.state.lock().tried_within(PAUSE) {
                 return;
             }
-            let fetched = timeout(TIMEOUT, set.fetch()).await.unwrap_or_else(|_| Err("it took too long".into()));
+            let fetched =
+                timeout(TIMEOUT, set.fetch()).await.unwrap_or_else(|_| Err("it took too long".into()));
             let mut state = set.state.lock();
             (state.tried, state.failed) = (Some(Instant::now()), fetched.is_err());
             match fetched {
@@ -80,8 +84,14 @@ impl KeySet {
     }
 
     async fn fetch(&self) -> Result<Arc<[PinnedKey]>, String> {
-        let set = self.endpoint.get(HeaderMap::new()).await?.map_err(|status| format!("it answered {status}"))?;
-        Ok(set["keys"].as_array().ok_or("its answer is not a key set")?.iter().filter_map(signing_key).collect())
+        let set =
+            self.endpoint.get(HeaderMap::new()).await?.map_err(|status| format!("it answered {status}"))?;
+        Ok(set["keys"]
+            .as_array()
+            .ok_or("its answer is not a key set")?
+            .iter()
+            .filter_map(signing_key)
+            .collect())
     }
 }
 
@@ -92,7 +102,9 @@ fn signing_key(member: &Value) -> Option<PinnedKey> {
     let key = DecodingKey::from_jwk(&jwk).ok().filter(|key| key.family() != AlgorithmFamily::Hmac)?;
     let mut pinned = PinnedKey { id: jwk.common.key_id, ..PinnedKey::new(key) };
     if let Some(named) = jwk.common.key_algorithm {
-        pinned.algorithms.retain(|&algorithm| Algorithm::try_from(named).is_ok_and(|named| named == algorithm));
+        pinned
+            .algorithms
+            .retain(|&algorithm| Algorithm::try_from(named).is_ok_and(|named| named == algorithm));
     }
     jwk.common.public_key_use.is_none_or(|used| used == PublicKeyUse::Signature).then_some(pinned)
 }

@@ -39,9 +39,11 @@ pub(super) fn fixed_key(key: &JwtKey) -> Result<Option<PinnedKey>, String> {
         JwtKey::Jwks(_) => return Ok(None),
         JwtKey::Secret(secret) => DecodingKey::from_secret(secret.as_bytes()).ok(),
         JwtKey::PublicKey(pem) if pem.contains("PRIVATE KEY") => None,
-        JwtKey::PublicKey(pem) => [DecodingKey::from_rsa_pem, DecodingKey::from_ec_pem, DecodingKey::from_ed_pem]
-            .iter()
-            .find_map(|read| read(pem.as_bytes()).ok()),
+        JwtKey::PublicKey(pem) => {
+            [DecodingKey::from_rsa_pem, DecodingKey::from_ec_pem, DecodingKey::from_ed_pem]
+                .iter()
+                .find_map(|read| read(pem.as_bytes()).ok())
+        }
     };
     let fault = "identity.jwt: the public key is not an RSA, EC or Ed25519 public key in PEM";
     key.map(|key| Some(PinnedKey::new(key))).ok_or_else(|| fault.to_owned())
@@ -78,7 +80,8 @@ impl JwtChecker {
         }
         let Ok(header) = jsonwebtoken::decode_header(token) else { return Finding::Wrong(INVALID) };
         let fits = |key: &PinnedKey| {
-            key.algorithms.contains(&header.alg) && (key.id.is_none() || header.kid.is_none() || key.id == header.kid)
+            key.algorithms.contains(&header.alg)
+                && (key.id.is_none() || header.kid.is_none() || key.id == header.kid)
         };
         let keys = match &self.keys {
             Keys::Fixed(keys) => keys.clone(),

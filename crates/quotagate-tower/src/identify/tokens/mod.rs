@@ -62,5 +62,7 @@ fn current<T>(slot: &ArcSwapOption<T>, fits: impl Fn(&T) -> bool, make: impl Fn(
 
 /// A name that starts with a slash is a JSON pointer.
 fn profile_in(object: &Value, names: &FactNames<String>) -> Finding {
-    Profile::read(names, |name| if name.starts_with('/') { object.pointer(name) } else { object.get(name) }.cloned())
+    Profile::read(names, |name| {
+        if name.starts_with('/') { object.pointer(name) } else { object.get(name) }.cloned()
+    })
 }

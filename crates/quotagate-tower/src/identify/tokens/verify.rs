@@ -81,7 +81,12 @@ impl Verifier {
         }
     }
 
-    pub(super) async fn check(&self, policy: &Arc<Policy>, mut sent: HeaderMap, facts: &Facts<'_>) -> Finding {
+    pub(super) async fn check(
+        &self,
+        policy: &Arc<Policy>,
+        mut sent: HeaderMap,
+        facts: &Facts<'_>,
+    ) -> Finding {
         // An upstream that serves several hosts may have other users on each.
         let host = HeaderValue::from_str(facts.host).ok().filter(|host| !host.is_empty());
         sent.extend(host.filter(|_| self.source.url.scheme().is_none()).map(|host| (HOST, host)));
@@ -116,7 +121,13 @@ impl Verifier {
         Ok(checked)
     }
 
-    async fn ask(&self, policy: &Arc<Policy>, sent: HeaderMap, facts: &Facts<'_>, is_renewal: bool) -> Finding {
+    async fn ask(
+        &self,
+        policy: &Arc<Policy>,
+        sent: HeaderMap,
+        facts: &Facts<'_>,
+        is_renewal: bool,
+    ) -> Finding {
         let _turn = if is_renewal { &self.renewals } else { &self.first_checks }.acquire().await;
         if is_renewal {
             return self.call(sent, facts).await;
@@ -142,7 +153,9 @@ impl Verifier {
         sent.extend(address.map(|address| (FORWARDED_FOR, address)));
         let finding = match self.endpoint.get(sent).await {
             Ok(Ok(answer)) => profile_in(&answer, &self.source.fields),
-            Ok(Err(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)) => Finding::Wrong("The token is not valid."),
+            Ok(Err(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)) => {
+                Finding::Wrong("The token is not valid.")
+            }
             Ok(Err(status)) => return self.down(&format!("it answered {status}")),
             Err(why) => return self.down(&why),
         };
