@@ -55,6 +55,7 @@ impl PolicyFiles {
             .map(|path| path.as_deref().unwrap_or(Path::new("")).to_string_lossy());
         let overrides = texts.overrides.as_deref().map(|text| Source::new(&overrides_name, text));
         let policy = Policy::load(&Source::new(&name, &texts.policy), overrides.as_ref())?;
+        quotagate_tower::check_identity(&policy).map_err(|fault| BadInput(format!("{name}: {fault}")))?;
         Ok(self.default_limit.into_iter().fold(policy, Policy::with_default_rate))
     }
 

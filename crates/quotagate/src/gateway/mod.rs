@@ -44,8 +44,13 @@ impl Gateway {
         let storage = Storage::open(flags.storage).await?;
         let limiter =
             Limiter::new(policy, Settings { counter_memory: flags.counter_memory, ..Settings::default() });
-        let gate = Arc::new(Gate::new(limiter.clone(), flags.trust_proxy.unwrap_or_default()));
-        let metrics = Registry::with_prefix("quotagate");
+        let gate = Arc::new(
+            Gate::new(limiter.clone(), flags.trust_proxy.unwrap_or_default())
+                .with_database(storage.directory.clone(), storage.audit.clone())
+                .with_upstream_url(upstream.origin()),
+        );
+        let mut metrics = Registry::with_prefix("quotagate");
+        gate.register(&mut metrics);
 
         let server = Server::start(flags.workers, flags.limits)?;
         let connections = server.connections();

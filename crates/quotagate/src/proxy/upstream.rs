@@ -67,6 +67,12 @@ impl Upstream {
         Ok(Self { url, always_http2, tls })
     }
 
+    /// Its scheme, host and port, as a URL.
+    pub(crate) fn origin(&self) -> String {
+        let scheme = if self.url.secure { "https" } else { "http" };
+        format!("{scheme}://{}", self.url.authority.to_str().unwrap_or_default())
+    }
+
     pub(super) async fn connect(&self, http2: bool) -> io::Result<Stream> {
         let connecting = async {
             let stream = TcpStream::connect((self.url.host.as_str(), self.url.port)).await?;
