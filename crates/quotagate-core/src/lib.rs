@@ -34,7 +34,7 @@ mod usage;
 
 pub use address::{FORWARDED_FOR, Origin, TrustedProxies};
 pub use answer::{Backend, Problem, Verdict};
-pub use counting::{Algorithm, Calendar, Counters, CountersUsage};
+pub use counting::{Algorithm, Calendar, Counters, CountersUsage, Ledger};
 pub use matching::{Facts, Matched, same_field_name};
 pub use plan::{Caller, Claim, Mode, Party, Plan};
 pub use policy::{

@@ -72,6 +72,8 @@ pub enum Mode {
     Observe,
     /// Never refuses, and is charged whether there is room or not.
     Overdraw,
+    /// Never refuses, and if the request passes is charged as much of its cost as there is room for.
+    Partial,
     /// Only reads the counter.
     Peek,
 }
@@ -96,8 +98,12 @@ pub struct Claim {
     pub used: u64,
     /// The time until more units arrive; on a refusal, until the cost fits.
     pub reset: Micros,
-    pub(crate) capacity: u64,
-    pub(crate) stamp: Micros,
+    /// The most that the counter holds.
+    pub capacity: u64,
+    /// Names the charge in a refund, to the store that made it.
+    pub stamp: Micros,
+    /// Whether no live request stands behind it: see [`Plan::lease`].
+    pub leased: bool,
 }
 
 impl Claim {
@@ -116,7 +122,8 @@ impl Claim {
     }
 
     /// Whether it would refuse the request if that came now.
-    pub(crate) fn blocks(&self) -> bool {
+    #[inline]
+    pub fn blocks(&self) -> bool {
         self.can_refuse() && !self.has_room()
     }
 
@@ -125,7 +132,8 @@ impl Claim {
             Mode::Enforce | Mode::Observe => admitted && self.has_room(),
             Mode::Attempt => self.has_room(),
             Mode::Overdraw => true,
-            Mode::Peek => false,
+            Mode::Partial if admitted => return self.cost.min(self.remaining()),
+            Mode::Partial | Mode::Peek => false,
         };
         if charged { self.cost } else { 0 }
     }
@@ -153,6 +161,12 @@ impl Plan {
     /// Whose counter a claim is on.
     pub fn subject(&self, claim: &Claim) -> Subject<'_> {
         Subject(pieces(&self.subjects, &self.ends).nth(claim.subject as usize).unwrap_or_default())
+    }
+
+    /// Says that whoever asks may never be heard from again. Its `concurrent` slots then lapse after
+    /// their window unless they are given back, and it always gets a receipt.
+    pub fn lease(&mut self) {
+        self.claims.iter_mut().for_each(|claim| claim.leased = true);
     }
 
     pub(crate) fn split(&mut self) -> (&mut [Claim], impl ExactSizeIterator<Item = &[u8]>) {

@@ -74,6 +74,11 @@ impl Policy {
         plan.claims.iter().map(standing).collect()
     }
 
+    /// Whether nodes that serve this policy together must share a database.
+    pub fn needs_database(&self) -> bool {
+        self.budgets.iter().any(|budget| budget.durable)
+    }
+
     /// The bytes that every subject of these counters starts with.
     pub fn subject_prefix(&self, whose: Whose) -> Vec<u8> {
         let mut prefix = SubjectBytes::new();

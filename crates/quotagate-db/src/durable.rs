@@ -34,7 +34,11 @@ impl LockedCounts {
             return self.tx.roll_back().await;
         }
         let upsert = "ON CONFLICT (id) DO UPDATE SET state = excluded.state, expires = excluded.expires";
-        self.tx.insert("durable_counts", upsert, changed, |row| values![&row.id[..], &row.state[..], row.expires]).await?;
+        self.tx
+            .insert("durable_counts", upsert, changed, |row| {
+                values![&row.id[..], &row.state[..], row.expires]
+            })
+            .await?;
         self.tx.commit().await
     }
 }
@@ -54,7 +58,8 @@ impl Database {
                  ON CONFLICT (id) DO UPDATE SET state = durable_counts.state RETURNING id, state",
                 blanks.join(",")
             );
-            let values: Vec<Value> = [&[][..]].into_iter().chain(ids.iter().map(Vec::as_slice)).map(Value::from).collect();
+            let values: Vec<Value> =
+                [&[][..]].into_iter().chain(ids.iter().map(Vec::as_slice)).map(Value::from).collect();
             rows.extend(tx.rows::<(Vec<u8>, Vec<u8>)>(&sql, &values).await?);
         }
         let clock = if tx.is_postgres() { Some(tx.number(POSTGRES_CLOCK, &[]).await?) } else { None };
@@ -89,8 +94,10 @@ impl Database {
         loop {
             let mut tx = self.write().await?;
             let locking = if tx.is_postgres() { locking } else { "" };
-            let chosen = format!("SELECT id FROM durable_counts WHERE {condition} LIMIT {ROWS_PER_DELETE} {locking}");
-            let deleted = tx.execute(&format!("DELETE FROM durable_counts WHERE id IN ({chosen})"), values).await?;
+            let chosen =
+                format!("SELECT id FROM durable_counts WHERE {condition} LIMIT {ROWS_PER_DELETE} {locking}");
+            let deleted =
+                tx.execute(&format!("DELETE FROM durable_counts WHERE id IN ({chosen})"), values).await?;
             tx.commit().await?;
             total += deleted;
             if deleted < ROWS_PER_DELETE {

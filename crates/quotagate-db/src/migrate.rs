@@ -9,13 +9,16 @@ struct Migration {
     postgres_tuning: &'static str,
 }
 
-const MIGRATIONS: &[Migration] = &[Migration {
-    statements: include_str!("../migrations/1.sql"),
-    postgres_tuning: include_str!("../migrations/1.postgres.sql"),
-}, Migration {
-    statements: include_str!("../migrations/2.sql"),
-    postgres_tuning: include_str!("../migrations/2.postgres.sql"),
-}];
+const MIGRATIONS: &[Migration] = &[
+    Migration {
+        statements: include_str!("../migrations/1.sql"),
+        postgres_tuning: include_str!("../migrations/1.postgres.sql"),
+    },
+    Migration {
+        statements: include_str!("../migrations/2.sql"),
+        postgres_tuning: include_str!("../migrations/2.postgres.sql"),
+    },
+];
 
 /// The bytes of "quotagat".
 const ADVISORY_LOCK: i64 = 0x7175_6f74_6167_6174;

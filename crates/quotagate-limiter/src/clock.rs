@@ -30,6 +30,10 @@ impl From<ManualClock> for Clock {
 }
 
 impl Clock {
+    pub(crate) fn is_manual(&self) -> bool {
+        matches!(self.0, Source::Manual(_))
+    }
+
     #[inline]
     pub(crate) fn now(&self) -> Now {
         match &self.0 {
@@ -72,7 +76,7 @@ fn unix_time() -> Micros {
 }
 
 #[inline]
-fn micros(duration: Duration) -> Micros {
+pub(crate) fn micros(duration: Duration) -> Micros {
     duration.as_secs().cast_signed() * SECOND + Micros::from(duration.subsec_micros())
 }
 

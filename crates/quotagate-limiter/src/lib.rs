@@ -15,13 +15,23 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! Counts are in memory. With the features `redis` and `sql`, `Limiter::with_stores` also counts on Redis
+//! and in a database, and falls back to memory while they are away.
 
 mod clock;
 mod limiter;
 mod rarely;
 mod receipt;
+mod saved;
+#[cfg(feature = "stores")]
+mod stores;
 
 pub use clock::{Clock, ManualClock};
-pub use limiter::{Decision, Limiter, Settings};
+pub use limiter::{Decision, Limiter, Settings, StoreHealth};
 pub use rarely::is_due;
 pub use receipt::Receipt;
+#[cfg(feature = "stores")]
+pub use stores::StoreSettings;
+#[cfg(feature = "redis")]
+pub use stores::{BadRedisSettings, RedisSettings};

@@ -1,15 +1,19 @@
 //! The policy in force and its counters.
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use quotagate_core::{
-    Backend, Claim, Counters, CountersUsage, Facts, Now, Party, Plan, Policy, Standing, Whose,
+    Backend, Claim, Counters, CountersUsage, Facts, Micros, Mode, Now, Party, Plan, Policy, Standing, Whose,
 };
 
 use crate::clock::Clock;
 use crate::receipt::Receipt;
+use crate::saved::{self, Moment};
+#[cfg(feature = "stores")]
+use crate::stores::{Booking, StoreSettings, Stores};
 
 /// How a [`Limiter`] is deployed.
 #[derive(Debug)]
@@ -34,6 +38,37 @@ struct Shared {
     policy: ArcSwap<Policy>,
     counters: Counters,
     clock: Clock,
+    #[cfg(feature = "stores")]
+    stores: Option<Arc<Stores>>,
+}
+
+/// How a store has served a limiter.
+#[derive(Clone, Copy, Debug)]
+pub struct StoreHealth {
+    /// `redis` or `database`.
+    pub store: &'static str,
+    /// Whether counting takes place there.
+    pub is_up: bool,
+    /// How often it has become unavailable.
+    pub outages: u64,
+    /// The calls made to it, each for one request or more.
+    pub calls: u64,
+    /// The requests that memory counted in its place.
+    pub fallbacks: u64,
+}
+
+impl Shared {
+    fn new(mut policy: Policy, settings: Settings) -> Self {
+        let counters = Counters::new(settings.counter_memory);
+        counters.adopt(&mut policy);
+        Self {
+            policy: ArcSwap::from_pointee(policy),
+            counters,
+            clock: settings.clock,
+            #[cfg(feature = "stores")]
+            stores: None,
+        }
+    }
 }
 
 /// What came of charging a request.
@@ -50,10 +85,8 @@ pub struct Decision {
 
 impl Limiter {
     /// A limiter with nothing spent.
-    pub fn new(mut policy: Policy, settings: Settings) -> Self {
-        let counters = Counters::new(settings.counter_memory);
-        counters.adopt(&mut policy);
-        Self(Arc::new(Shared { policy: ArcSwap::from_pointee(policy), counters, clock: settings.clock }))
+    pub fn new(policy: Policy, settings: Settings) -> Self {
+        Self(Arc::new(Shared::new(policy, settings)))
     }
 
     /// The policy in force. A request keeps the one that it started with.
@@ -68,6 +101,7 @@ impl Limiter {
             tracing::info!(%budget, "budget starts afresh: its name, `per` or algorithm is new");
         }
         self.0.policy.store(Arc::new(policy));
+        self.forget_refusals(&[]);
     }
 
     /// The time by this limiter's clock.
@@ -86,9 +120,26 @@ impl Limiter {
 
     /// Charges a plan that `policy` made.
     #[inline]
-    pub async fn charge(&self, policy: &Arc<Policy>, mut plan: Plan, now: Now) -> Decision {
-        self.0.counters.charge(policy, &mut plan, now);
-        for claim in plan.claims.iter().filter(|claim| !claim.fits) {
+    #[allow(clippy::manual_async_fn, reason = "an `async fn` would hold the plan twice")]
+    pub fn charge(
+        &self,
+        policy: &Arc<Policy>,
+        mut plan: Plan,
+        now: Now,
+    ) -> impl Future<Output = Decision> + Send {
+        async move {
+            #[cfg(feature = "stores")]
+            if let Some(stores) = self.0.stores.as_ref().filter(|stores| stores.concern(policy, &plan)) {
+                return Box::pin(self.charge_stores(stores, policy, plan, now)).await;
+            }
+            self.0.counters.charge(policy, &mut plan, now);
+            self.decision(policy, plan, now)
+        }
+    }
+
+    #[inline]
+    fn decision(&self, policy: &Arc<Policy>, plan: Plan, now: Now) -> Decision {
+        for claim in plan.claims.iter().filter(|claim| !claim.fits && claim.mode != Mode::Peek) {
             self.log_first_refusal(policy, &plan, claim, now);
         }
         Decision { receipt: Receipt::of(self, policy, &plan), plan, now, backend: Backend::Memory }
@@ -103,15 +154,48 @@ impl Limiter {
         item: Option<&str>,
     ) -> Vec<Standing> {
         let policy = self.policy();
-        let mut plan = policy.usage_plan(party, address, item);
-        self.0.counters.charge(&policy, &mut plan, self.now());
-        policy.standings(&plan)
+        let plan = policy.usage_plan(party, address, item);
+        policy.standings(&self.charge(&policy, plan, self.now()).await.plan)
     }
 
-    /// Clears counts. Requests in flight keep their `concurrent` slots.
+    /// Clears counts, here and in the stores; one that is away follows when it is back. Requests in
+    /// flight keep their `concurrent` slots. Other nodes must each call [`Self::reset_own`].
     pub async fn reset(&self, whose: Whose<'_>) {
+        #[cfg(feature = "stores")]
+        if let Some(stores) = &self.0.stores {
+            stores.clear(&self.policy().subject_prefix(whose)).await;
+        }
+        self.reset_own(whose);
+    }
+
+    /// Clears counts in this node's memory alone.
+    pub fn reset_own(&self, whose: Whose<'_>) {
         let prefix = self.policy().subject_prefix(whose);
         self.0.counters.clear(|subject| subject.0.starts_with(&prefix));
+        self.forget_refusals(&prefix);
+    }
+
+    #[cfg_attr(not(feature = "stores"), allow(unused_variables))]
+    fn forget_refusals(&self, prefix: &[u8]) {
+        #[cfg(feature = "stores")]
+        self.0.stores.iter().for_each(|stores| stores.forget(prefix));
+    }
+
+    /// Writes memory's counts to a file. This blocks the calling thread, but no request.
+    pub fn save_counts(&self, file: &Path) -> std::io::Result<()> {
+        let now = self.now();
+        saved::save(&self.0.counters, file, now, self.moment(now))
+    }
+
+    /// Takes up saved counts, and returns the Unix time at which they were saved. A file that cannot be
+    /// read is set aside and logged. Call it before the first request.
+    pub fn restore_counts(&self, file: &Path) -> Option<Micros> {
+        let now = self.now();
+        saved::restore(&self.0.counters, file, now, self.moment(now))
+    }
+
+    fn moment(&self, now: Now) -> Moment {
+        if self.0.clock.is_manual() { Moment::by_wall_clock(now) } else { Moment::by_system(now) }
     }
 
     /// Frees expired counters, a part at a time. Call it every second.
@@ -137,5 +221,52 @@ impl Limiter {
             let action = if claim.can_refuse() { "refused" } else { "would refuse" };
             tracing::info!(budget = %policy.budget_of(claim).name, limit = claim.limit, "{action} {}", plan.subject(claim));
         }
+    }
+}
+
+#[cfg(feature = "stores")]
+impl Limiter {
+    /// A limiter that also counts in stores. One that is away does not stop it. Their upkeep runs on the
+    /// current runtime, and each thread that charges gets a connection to Redis on its own.
+    pub async fn with_stores(policy: Policy, settings: Settings, stores: StoreSettings) -> Self {
+        Self::beside(policy, settings, Stores::open(stores).await)
+    }
+
+    pub(crate) fn beside(policy: Policy, settings: Settings, stores: Stores) -> Self {
+        Self(Arc::new(Shared { stores: Some(Arc::new(stores)), ..Shared::new(policy, settings) }))
+    }
+
+    /// How each store has served.
+    pub fn store_health(&self) -> Vec<StoreHealth> {
+        self.0.stores.iter().flat_map(|stores| stores.health()).collect()
+    }
+
+    /// Frees this node's slots in the stores and sends the refunds that wait. Call it at a clean stop,
+    /// while the runtimes that served requests still run.
+    pub async fn flush(&self) {
+        if let Some(stores) = &self.0.stores {
+            stores.close().await;
+        }
+    }
+
+    /// Keeps `node` on Redis's list of live nodes for `lease`, and returns that list if Redis answers.
+    #[cfg(feature = "redis")]
+    pub async fn roll_call(&self, node: &str, lease: std::time::Duration) -> Option<Vec<String>> {
+        self.0.stores.as_ref()?.roll_call(node, lease).await
+    }
+
+    async fn charge_stores(
+        &self,
+        stores: &Arc<Stores>,
+        policy: &Arc<Policy>,
+        mut plan: Plan,
+        now: Now,
+    ) -> Decision {
+        let charged = stores.charge(&self.0.counters, policy, &mut plan, now).await;
+        let mut decision = Decision { backend: charged.backend, ..self.decision(policy, plan, now) };
+        if let (Some(receipt), Some(booked)) = (&mut decision.receipt, charged.booked) {
+            receipt.book(Booking::new(stores, policy, booked));
+        }
+        decision
     }
 }

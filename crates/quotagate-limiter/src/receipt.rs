@@ -6,28 +6,63 @@ use http::{HeaderMap, StatusCode};
 use quotagate_core::{Algorithm, Budget, Claim, Cost, Count, Mode, Per, Plan, Policy, Verdict};
 
 use crate::limiter::Limiter;
+#[cfg(feature = "stores")]
+use crate::stores::Booking;
 
-/// Charges that depend on how a request ends. Dropping it frees the request's `concurrent` slots, and
-/// leaves every other charge as it stands.
+/// Charges that depend on how a request ends. Dropping it frees the request's `concurrent` slots, unless
+/// they are leased, and leaves every other charge as it stands.
 pub struct Receipt(Box<Open>);
 
 struct Open {
     limiter: Limiter,
     policy: Arc<Policy>,
     plan: Plan,
+    #[cfg(feature = "stores")]
+    booking: Option<Box<Booking>>,
 }
 
 impl Receipt {
     #[inline]
     pub(crate) fn of(limiter: &Limiter, policy: &Arc<Policy>, plan: &Plan) -> Option<Self> {
-        let is_open = |budget: &Budget| {
-            awaits_upstream(budget)
-                || matches!(budget.count, Count::Failures(_))
-                || budget.per.intersects(Per::ITEM)
-        };
-        (any_charged(policy, plan, is_open) && plan.verdict() == Verdict::Pass).then(|| {
-            Self(Box::new(Open { limiter: limiter.clone(), policy: Arc::clone(policy), plan: plan.clone() }))
+        let is_open =
+            plan.claims.iter().any(|claim| claim.granted > 0 && is_open(policy.budget_of(claim), claim));
+        (is_open && plan.verdict() == Verdict::Pass).then(|| {
+            Self(Box::new(Open {
+                limiter: limiter.clone(),
+                policy: Arc::clone(policy),
+                plan: plan.clone(),
+                #[cfg(feature = "stores")]
+                booking: None,
+            }))
         })
+    }
+
+    #[cfg(feature = "stores")]
+    pub(crate) fn book(&mut self, booking: Box<Booking>) {
+        self.0.booking = Some(booking);
+    }
+
+    /// Gives back every charge that still stands, with the slots.
+    pub fn refund(&mut self) {
+        self.0.give_back(|_| true);
+        self.free_slots();
+    }
+
+    /// Frees the `concurrent` slots now, leased ones too.
+    pub fn free_slots(&mut self) {
+        self.0.give_back(holds_slot);
+        #[cfg(feature = "stores")]
+        self.0.booking.iter_mut().for_each(|booking| booking.free_slots());
+    }
+
+    /// Settling takes effect in memory at once, and is on its way to the stores. This waits, for their
+    /// deadline at most, until every node can see it.
+    #[inline]
+    pub async fn settled(&mut self) {
+        #[cfg(feature = "stores")]
+        if let Some(booking) = &mut self.0.booking {
+            Box::pin(booking.settled()).await;
+        }
     }
 
     /// Whether the upstream call must go on if the caller hangs up. Hanging up would otherwise free a
@@ -38,9 +73,9 @@ impl Receipt {
 
     /// Settles what the head of the upstream's answer decides: refunds, and costs in its fields.
     pub fn answered(&mut self, status: StatusCode, headers: &HeaderMap) {
-        let Open { limiter, policy, plan } = &mut *self.0;
-        limiter.refund(policy, plan, |claim| is_given_back(policy.budget_of(claim), status));
+        self.0.give_back(|budget| is_given_back(budget, status));
 
+        let (limiter, policy, plan) = (&self.0.limiter, &self.0.policy, &self.0.plan);
         let rest = |claim: &Claim| match &policy.budget_of(claim).cost {
             Cost::ResponseHeader(name) if claim.granted > 0 => {
                 let stated =
@@ -53,20 +88,41 @@ impl Receipt {
             let mut late = plan.clone();
             late.claims.retain_mut(|claim| {
                 (claim.cost, claim.mode) = (rest(claim), Mode::Overdraw);
+                claim.granted = 0;
                 claim.cost > 0
             });
+            #[cfg(feature = "stores")]
+            self.0.booking.iter_mut().for_each(|booking| booking.charge_late(&late));
             limiter.charge_late(policy, late);
         }
     }
 }
 
+impl Open {
+    fn give_back(&mut self, chosen: impl Fn(&Budget) -> bool) {
+        let chosen = |claim: &Claim| chosen(self.policy.budget_of(claim));
+        self.limiter.refund(&self.policy, &mut self.plan, chosen);
+        #[cfg(feature = "stores")]
+        self.booking.iter_mut().for_each(|booking| booking.refund(chosen));
+    }
+}
+
 impl Drop for Open {
     fn drop(&mut self) {
-        let Self { limiter, policy, plan } = self;
+        let Self { limiter, policy, plan, .. } = self;
         if any_charged(policy, plan, holds_slot) {
-            limiter.refund(policy, plan, |claim| holds_slot(policy.budget_of(claim)));
+            limiter.refund(policy, plan, |claim| !claim.leased && holds_slot(policy.budget_of(claim)));
         }
     }
+}
+
+/// Whether a charge may yet be settled.
+#[inline]
+pub(crate) fn is_open(budget: &Budget, claim: &Claim) -> bool {
+    claim.leased
+        || awaits_upstream(budget)
+        || matches!(budget.count, Count::Failures(_))
+        || budget.per.intersects(Per::ITEM)
 }
 
 #[inline]
@@ -74,7 +130,7 @@ fn any_charged(policy: &Policy, plan: &Plan, test: impl Fn(&Budget) -> bool) -> 
     plan.claims.iter().any(|claim| claim.granted > 0 && test(policy.budget_of(claim)))
 }
 
-fn holds_slot(budget: &Budget) -> bool {
+pub(crate) fn holds_slot(budget: &Budget) -> bool {
     matches!(budget.algorithm, Algorithm::Concurrent)
 }
 

@@ -35,7 +35,9 @@ impl Redis {
         let port = free_port()?;
         let this = Self::configured(false, |folder| {
             output(Command::new("openssl").current_dir(folder).args(crate::SELF_SIGNED.split(' ')))?;
-            Ok(format!("tls-port {port}\ntls-cert-file server.crt\ntls-key-file server.key\ntls-auth-clients no"))
+            Ok(format!(
+                "tls-port {port}\ntls-cert-file server.crt\ntls-key-file server.key\ntls-auth-clients no"
+            ))
         })?;
         let certificate = this.folder.path().join("server.crt");
         Ok((this, format!("rediss://:{}@127.0.0.1:{port}", Self::PASSWORD), certificate))
@@ -176,7 +178,9 @@ pub struct RedisCluster {
 impl RedisCluster {
     /// Starts the cluster and waits until every node serves.
     pub fn start() -> io::Result<Self> {
-        let node = || Redis::configured(false, |_| Ok(format!("cluster-enabled yes\ncluster-port {}", free_port()?)));
+        let node = || {
+            Redis::configured(false, |_| Ok(format!("cluster-enabled yes\ncluster-port {}", free_port()?)))
+        };
         let nodes = [node()?, node()?, node()?];
         let ranges = [["0", "5460"], ["5461", "10922"], ["10923", "16383"]];
         for (node, [first, last]) in nodes.iter().zip(ranges) {

@@ -120,7 +120,7 @@ impl Gate {
             let call = upstream(request, Admission { timeout: ruling.timeout });
             let answer = match ruling.decision.receipt.take() {
                 Some(receipt) if receipt.outlives_caller() => self.detach(call, receipt).await,
-                receipt => settle(call.await, receipt),
+                receipt => settle(call.await, receipt).await,
             };
             match answer {
                 (Ok(response), receipt) => (hold_until_end(response, receipt), false),
@@ -143,7 +143,7 @@ impl Gate {
         call: impl Future<Output = Result<Response<B>, Problem>> + Send + 'static,
         receipt: Receipt,
     ) -> impl Future<Output = Answer<B>> {
-        let task = self.detached.spawn(async move { settle(call.await, Some(receipt)) });
+        let task = self.detached.spawn(async move { settle(call.await, Some(receipt)).await });
         let stopped = || Problem::new(StatusCode::BAD_GATEWAY, "upstream_failed", "The call was cut short.");
         async move { task.await.unwrap_or_else(|_| (Err(stopped()), None)) }
     }
@@ -167,9 +167,13 @@ pub(crate) fn known_caller<B>(request: &Request<B>) -> Option<Arc<Profile>> {
     request.extensions().get().cloned()
 }
 
-fn settle<B>(result: Result<Response<B>, Problem>, mut receipt: Option<Receipt>) -> Answer<B> {
+async fn settle<B>(result: Result<Response<B>, Problem>, mut receipt: Option<Receipt>) -> Answer<B> {
     if let (Ok(response), Some(receipt)) = (&result, &mut receipt) {
         receipt.answered(response.status(), response.headers());
+    }
+    if let Some(receipt) = &mut receipt {
+        // The caller's next request may reach another node.
+        receipt.settled().await;
     }
     (result, receipt)
 }

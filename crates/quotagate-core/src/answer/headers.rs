@@ -25,11 +25,28 @@ const fn triple([limit, remaining, reset]: [&'static str; 3]) -> Triple {
 }
 
 /// Where a request was counted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Backend {
     /// In this process.
     #[default]
     Memory,
+    /// On Redis.
+    Redis,
+    /// In the database, at least for one budget.
+    Database,
+    /// In this process, because a store that should have counted it is unavailable.
+    Fallback,
+}
+
+impl Backend {
+    /// The name in `x-ratelimit-backend`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Memory | Self::Fallback => "memory",
+            Self::Redis => "redis",
+            Self::Database => "database",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -84,6 +101,9 @@ impl BudgetHeaders {
 impl Policy {
     /// Adds the limit headers of a charged plan to an answer, and `Retry-After` if it was refused.
     pub fn write_limit_headers(&self, plan: &Plan, backend: Backend, now: Now, headers: &mut HeaderMap) {
+        if backend == Backend::Fallback {
+            headers.insert(BACKEND, HeaderValue::from_static(backend.name()));
+        }
         let mut named = None;
         if let Verdict::Refuse { claim, retry_after } = plan.verdict() {
             headers.insert(RETRY_AFTER, retry_after.into());
@@ -115,8 +135,7 @@ impl Policy {
             for claim in claims {
                 write_triple(names(claim), claim, now.wall, headers);
             }
-            let Backend::Memory = backend;
-            headers.insert(BACKEND, HeaderValue::from_static("memory"));
+            headers.insert(BACKEND, HeaderValue::from_static(backend.name()));
         }
     }
 

@@ -10,6 +10,11 @@ use crate::time::{Micros, SECOND};
 /// Rolling charges in the same sixtieth of a window share an entry, which takes the latest stamp.
 const CELLS: Micros = 60;
 
+#[inline(always)]
+pub(super) fn cell_width(window: Micros) -> Micros {
+    (window / CELLS).max(1)
+}
+
 /// What a counter is held to at one moment.
 #[derive(Clone, Copy)]
 pub(super) struct Terms<'a> {
@@ -35,7 +40,7 @@ impl Terms<'_> {
     /// Whether a stamp lies in the same cell as a later one.
     #[inline(always)]
     fn same_cell(&self, earlier: Micros, later: Micros) -> bool {
-        later - earlier <= later.rem_euclid((self.window / CELLS).max(1))
+        later - earlier <= later.rem_euclid(cell_width(self.window))
     }
 
     /// How many whole units a bucket has regained since `stamp`.
@@ -81,7 +86,7 @@ struct Older {
 
 impl Counter {
     /// Keeps sums of charges far from overflow, and exact as doubles.
-    const MAX_TOTAL: u64 = 1 << 53;
+    pub(super) const MAX_TOTAL: u64 = 1 << 53;
 
     #[inline(always)]
     pub(super) fn single(charge: Charge) -> Self {
@@ -147,7 +152,7 @@ impl Counter {
         let time = match *older.unwrap_or(&self.newest) {
             Charge { amount: 0, .. } => 0,
             // No one knows when a request will end.
-            Charge { stamp: Algorithm::HELD, .. } => SECOND,
+            _ if matches!(terms.algorithm, Algorithm::Concurrent) => SECOND,
             Charge { stamp, amount } if terms.is_bucket() => {
                 stamp + terms.time_to_drain(terms.owed(amount).saturating_sub(target)) - terms.now
             }
@@ -174,6 +179,10 @@ impl Counter {
                 };
                 return stamp;
             }
+            Algorithm::Concurrent if stamp != newest.stamp => {
+                *self = self.with_slots(Charge { stamp, amount });
+                return stamp;
+            }
             // Threads read the clock before they take the lock, so a stamp can arrive a little late.
             _ if stamp <= newest.stamp || terms.same_cell(newest.stamp, stamp) => {
                 Charge { stamp: newest.stamp.max(stamp), amount: newest.amount + amount }
@@ -186,13 +195,30 @@ impl Counter {
         self.newest.stamp
     }
 
+    /// Leased slots come before those that are held, whenever they were taken.
+    #[cold]
+    fn with_slots(&self, slots: Charge) -> Self {
+        let mut charges: Vec<Charge> = self.charges().collect();
+        match charges.binary_search_by_key(&slots.stamp, |charge| charge.stamp) {
+            Ok(position) => charges[position].amount += slots.amount,
+            Err(position) => charges.insert(position, slots),
+        }
+        charges.into_iter().collect()
+    }
+
+    /// Moves the start of a fixed or calendar window back to `stamp`.
+    pub(super) fn start_by(&mut self, stamp: Micros) {
+        self.newest.stamp = self.newest.stamp.min(stamp);
+    }
+
     /// Undoes a charge, as far as it has not expired. No later charge gains from it.
     pub(super) fn refund(&mut self, charge: Charge, terms: &Terms) {
         self.used(terms);
         let holds_it = |held: &Charge| match terms.algorithm {
             Algorithm::Bucket { .. } => true,
             Algorithm::Rolling => held.stamp >= charge.stamp && terms.same_cell(charge.stamp, held.stamp),
-            _ => held.stamp == charge.stamp,
+            Algorithm::Fixed | Algorithm::Calendar(_) => held.stamp <= charge.stamp,
+            Algorithm::Concurrent => held.stamp == charge.stamp,
         };
         let drained = if terms.is_bucket() { terms.drained_since(charge.stamp) } else { 0 };
         let mut due = charge.amount.saturating_sub(drained);

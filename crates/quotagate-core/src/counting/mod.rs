@@ -3,10 +3,13 @@
 mod calendar;
 mod counter;
 mod index;
+mod ledger;
+mod saved;
 mod shard;
 mod store;
 
 pub use calendar::Calendar;
+pub use ledger::Ledger;
 pub use store::{Counters, CountersUsage};
 
 use crate::time::{Micros, Now};
@@ -54,9 +57,11 @@ impl Algorithm {
 
     /// The time that a charge made now carries. It expires one window after that time.
     #[inline]
-    fn stamp(&self, window: Micros, now: Now) -> Micros {
+    fn stamp(&self, window: Micros, now: Now, leased: bool) -> Micros {
         match self {
             Self::Calendar(calendar) => now.steady + calendar.time_left(window, now.wall) - window,
+            // Rounded down, so that slots share entries and none outlasts its window.
+            Self::Concurrent if leased => now.steady - now.steady.rem_euclid(counter::cell_width(window)),
             Self::Concurrent => Self::HELD,
             _ => now.steady,
         }

@@ -55,8 +55,22 @@ impl Known {
     }
 }
 
-fn terms(budget: &Budget, limit: u64, now: Micros) -> Terms<'_> {
+pub(super) fn terms(budget: &Budget, limit: u64, now: Micros) -> Terms<'_> {
     Terms { algorithm: &budget.algorithm, window: budget.window, limit, now }
+}
+
+/// Charges a claim whose `used` has been read, now that the verdict is known.
+#[inline(always)]
+pub(super) fn apply(claim: &mut Claim, counter: &mut Counter, budget: &Budget, now: Now, admitted: bool) {
+    let terms = terms(budget, claim.limit, now.steady);
+    claim.granted = claim.grant(admitted);
+    claim.fits = claim.has_room();
+    if claim.granted > 0 {
+        let stamp = budget.algorithm.stamp(budget.window, now, claim.leased);
+        claim.stamp = counter.add(claim.granted, stamp, &terms);
+        claim.used = claim.used.saturating_add(claim.granted);
+    }
+    claim.reset = counter.time_until(claim.reset_target(admitted), &terms);
 }
 
 fn marker_terms(budget: &Budget, now: Micros) -> Terms<'static> {
@@ -100,7 +114,13 @@ impl Counters {
 
     /// Checks every claim of a plan and charges them together, in one step that no other thread can
     /// see half of. The results are left in the claims.
+    #[inline]
     pub fn charge(&self, policy: &Policy, plan: &mut Plan, now: Now) {
+        self.charge_part(policy, plan, now, false);
+    }
+
+    /// Like [`Self::charge`], for a request that a counter elsewhere may have `refused`.
+    pub fn charge_part(&self, policy: &Policy, plan: &mut Plan, now: Now, refused: bool) {
         self.with_rows(plan, now, |claims, mut rows| {
             for claim in &mut *claims {
                 let budget = policy.budget_of(claim);
@@ -108,25 +128,28 @@ impl Counters {
                 claim.capacity = terms.capacity();
                 claim.used = rows.update(claim.subject, budget.id, |counter| counter.used(&terms));
             }
-            let admitted = !claims.iter().any(Claim::blocks);
+            let admitted = !refused && !claims.iter().any(Claim::blocks);
             for claim in claims {
                 let budget = policy.budget_of(claim);
-                let terms = terms(budget, claim.limit, now.steady);
-                claim.granted = claim.grant(admitted);
-                claim.fits = claim.has_room();
                 rows.update(
                     claim.subject,
                     budget.id,
                     #[inline(always)]
-                    |counter| {
-                        if claim.granted > 0 {
-                            let stamp = budget.algorithm.stamp(budget.window, now);
-                            claim.stamp = counter.add(claim.granted, stamp, &terms);
-                            claim.used = claim.used.saturating_add(claim.granted);
-                        }
-                        claim.reset = counter.time_until(claim.reset_target(admitted), &terms);
-                    },
+                    |counter| apply(claim, counter, budget, now, admitted),
                 );
+            }
+        });
+    }
+
+    /// Lets the fixed and calendar windows of a charged plan end no later than its claims' `reset`.
+    pub fn end_windows_at_reset(&self, policy: &Policy, plan: &mut Plan, now: Now) {
+        self.with_rows(plan, now, |claims, mut rows| {
+            for claim in claims.iter_mut().filter(|claim| claim.reset > 0) {
+                let budget = policy.budget_of(claim);
+                if matches!(budget.algorithm, Algorithm::Fixed | Algorithm::Calendar(_)) {
+                    claim.stamp = now.steady + claim.reset - budget.window;
+                    rows.update(claim.subject, budget.id, |counter| counter.start_by(claim.stamp));
+                }
             }
         });
     }
@@ -171,14 +194,16 @@ impl Counters {
 
     /// Clears the counters of every subject that `chosen` accepts, but for slots of requests in flight.
     pub fn clear(&self, chosen: impl Fn(Subject) -> bool) {
+        let budgets = self.budgets().into_iter();
+        let slots: Vec<u32> = budgets
+            .filter(|budget| budget.algorithm == Algorithm::Concurrent)
+            .map(|budget| budget.id)
+            .collect();
         for shard in &self.shards {
             let mut shard = shard.lock();
             let positions = shard.positions();
             if positions.iter().any(|&position| chosen(Subject(shard.subject(position)))) {
-                shard.rebuild(&positions, |subject, _, counter| {
-                    let held = counter.charges().any(|charge| charge.stamp == Algorithm::HELD);
-                    held || !chosen(Subject(subject))
-                });
+                shard.rebuild(&positions, |subject, id, _| slots.contains(&id) || !chosen(Subject(subject)));
             }
         }
     }
@@ -191,6 +216,23 @@ impl Counters {
             usage.bytes += shard.bytes();
         }
         usage
+    }
+
+    pub(super) fn budgets(&self) -> Vec<Budget> {
+        self.budgets.read().by_id.values().cloned().collect()
+    }
+
+    pub(super) fn shards(&self) -> &[Mutex<Shard>] {
+        &self.shards
+    }
+
+    /// Replaces one counter.
+    pub(super) fn put(&self, subject: &[u8], id: u32, counter: Counter, now: Now) {
+        let mut row = Row::of(subject, &self.hasher);
+        let mut shard = self.shards[shard_of(&row)].lock();
+        shard.find(&mut row);
+        shard.update(&mut row, id, |old| *old = counter);
+        self.sweep_if_due(&mut shard, now);
     }
 
     /// Runs `work` with the rows of all of a plan's subjects locked.

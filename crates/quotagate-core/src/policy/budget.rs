@@ -194,10 +194,15 @@ impl Budget {
         let ceiling = negotiated.or_else(by_role).unwrap_or(self.limit);
         let own = |default| caller.and_then(Caller::key_limit).or(negotiated).unwrap_or(default);
         let figure = self.key_default.map_or(ceiling, |default| own(default).min(ceiling)).max(1);
+        self.note_figure(figure);
+        figure
+    }
+
+    #[inline]
+    pub(crate) fn note_figure(&self, figure: u64) {
         if figure < self.limit && figure < self.lowest_figure.load(Relaxed) {
             self.lowest_figure.fetch_min(figure, Relaxed);
         }
-        figure
     }
 
     /// A figure under which no caller's counter looks emptier than it is.

@@ -107,5 +107,8 @@ async fn hold(stores: Arc<Stores>, policy: Arc<Policy>, mut slots: Plan, mut fre
         let _ = sent.answer(deadline).await;
     }
     // A request may have been refused while the refund was on its way.
-    slots.claims.iter().for_each(|claim| stores.refusals.forget(policy.budget_of(claim), slots.subject(claim)));
+    slots
+        .claims
+        .iter()
+        .for_each(|claim| stores.refusals.forget(policy.budget_of(claim), slots.subject(claim)));
 }

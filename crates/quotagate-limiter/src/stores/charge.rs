@@ -31,13 +31,20 @@ struct Passage<'a> {
 impl Drop for Passage<'_> {
     fn drop(&mut self) {
         if self.is_waiting {
-            self.counters.refund(self.policy, self.plan, self.now, |claim| holds_slot(self.policy.budget_of(claim)));
+            self.counters
+                .refund(self.policy, self.plan, self.now, |claim| holds_slot(self.policy.budget_of(claim)));
         }
     }
 }
 
 impl Stores {
-    pub(crate) async fn charge(&self, counters: &Counters, policy: &Arc<Policy>, plan: &mut Plan, now: Now) -> Charged {
+    pub(crate) async fn charge(
+        &self,
+        counters: &Counters,
+        policy: &Arc<Policy>,
+        plan: &mut Plan,
+        now: Now,
+    ) -> Charged {
         let recalled = self.recall(policy, plan, now);
         let mut passage = Passage { counters, policy, plan, now, is_waiting: true };
         passage.charge_memory(&recalled);
@@ -45,11 +52,14 @@ impl Stores {
 
         // A refusal by memory is put to the stores too, since only they know the whole wait, and
         // `attempts` budgets count there. But once that has been done, it is not repeated for a second.
-        let refuses = |at: usize, claim: &Claim| is_refusal(claim) || recalled[at].as_ref().is_some_and(is_refusal);
+        let refuses =
+            |at: usize, claim: &Claim| is_refusal(claim) || recalled[at].as_ref().is_some_and(is_refusal);
         let refusing = || plan.claims.iter().enumerate().filter(|&(at, claim)| refuses(at, claim));
         let refused = refusing().next().is_some();
         let is_settled = refusing().any(|(at, claim)| {
-            recalled[at].is_some() || claim.cost > claim.capacity || self.home(policy.budget_of(claim)).is_none()
+            recalled[at].is_some()
+                || claim.cost > claim.capacity
+                || self.home(policy.budget_of(claim)).is_none()
         });
         let mut asked = plan.clone();
         asked.claims.iter_mut().for_each(limit_to_memory);
@@ -60,7 +70,9 @@ impl Stores {
         let (mut has_failed, mut unsent) = (false, SmallVec::<[usize; 4]>::new());
         for mut sent in self.send(policy, &asked, (Purpose::Ask, refused), is_asked) {
             match sent.answer(deadline).await {
-                Ok(claims) => sent.positions.iter().zip(claims).for_each(|(&at, claim)| answers[at] = Some(claim)),
+                Ok(claims) => {
+                    sent.positions.iter().zip(claims).for_each(|(&at, claim)| answers[at] = Some(claim))
+                }
                 Err(outcome) => {
                     has_failed = true;
                     self.count_fallback(policy, &plan.claims[sent.positions[0]]);
@@ -81,7 +93,8 @@ impl Stores {
         self.catch_up(policy, passage.plan, &unsent);
         passage.merge(&answers, &recalled);
         passage.is_waiting = false;
-        let backend = if has_failed { Backend::Fallback } else { self.backend(policy, passage.plan, is_settled) };
+        let backend =
+            if has_failed { Backend::Fallback } else { self.backend(policy, passage.plan, is_settled) };
         Charged { backend, booked }
     }
 
@@ -162,8 +175,13 @@ impl Passage<'_> {
         }
         // An `attempts` budget that is known to be spent is not charged here either.
         let spent = |(_, known): &(&mut Claim, &Option<Claim>)| known.as_ref().is_some_and(is_refusal);
-        self.plan.claims.iter_mut().zip(recalled).filter(spent).for_each(|(claim, _)| claim.mode = Mode::Enforce);
-        self.counters.charge_refused(self.policy, self.plan, self.now);
+        self.plan
+            .claims
+            .iter_mut()
+            .zip(recalled)
+            .filter(spent)
+            .for_each(|(claim, _)| claim.mode = Mode::Enforce);
+        self.counters.charge_part(self.policy, self.plan, self.now, true);
     }
 
     /// Gives back to memory what the stores did not grant.

@@ -64,7 +64,12 @@ impl Drop for Job {
             let is_lent = |budget: &Budget| holds_slot(budget) || matches!(budget.count, Count::Failures(_));
             let refund = refund_of(&self.plan, |claim| is_lent(self.policy.budget_of(claim)));
             if refund.claims.iter().any(|claim| claim.granted > 0) {
-                self.lane.send(&self.policy, subset(&refund, |claim| claim.granted > 0), Purpose::Settle, false);
+                self.lane.send(
+                    &self.policy,
+                    subset(&refund, |claim| claim.granted > 0),
+                    Purpose::Settle,
+                    false,
+                );
             }
         }
     }

@@ -44,7 +44,8 @@ impl Lane {
         if !lane.health.is_up() {
             lane.fail(&"another connection has failed".into());
         }
-        let carrier = Carrier { store, lane: Arc::clone(&lane), jobs, again: VecDeque::new(), trying: Some(trying) };
+        let carrier =
+            Carrier { store, lane: Arc::clone(&lane), jobs, again: VecDeque::new(), trying: Some(trying) };
         tokio::spawn(ended.run_until_cancelled_owned(carrier.run()));
         (lane, tried)
     }
@@ -199,7 +200,8 @@ impl<S: Store> Carrier<S> {
     fn batch(&mut self, first: Option<Job>) -> Vec<Job> {
         let now = Instant::now();
         let mut batch = Vec::with_capacity(S::JOBS_PER_CALL.min(self.jobs.len() + 1));
-        let waiting = std::iter::from_fn(|| self.again.pop_front().or_else(|| Some(*self.jobs.try_recv().ok()?)));
+        let waiting =
+            std::iter::from_fn(|| self.again.pop_front().or_else(|| Some(*self.jobs.try_recv().ok()?)));
         batch.extend(first.into_iter().chain(waiting).filter(|job| job.expires > now).take(S::JOBS_PER_CALL));
         batch
     }
@@ -237,6 +239,9 @@ async fn call<S: Store>(store: &S, lane: &Lane, connection: &S::Connection, mut 
     (jobs, result)
 }
 
-pub(super) async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+pub(super) async fn within<T>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
     timeout(limit, work).await.map_err(|_| TOO_SLOW)?
 }

@@ -44,14 +44,24 @@ impl Link {
         let _ = tried.await;
         let own_lanes = S::IS_WATCHED.then(ThreadLocal::new);
         own_lanes.as_ref().map(|lanes| lanes.get_or(|| Mutex::new(Arc::clone(&first_lane))));
-        let clear: Clear = Box::new(move |prefix, trying| Box::pin(clear(Arc::clone(&store), prefix, trying)));
-        Self { health, splits_subjects, first_lane, own_lanes, start_lane, clear, context: Arc::clone(context) }
+        let clear: Clear =
+            Box::new(move |prefix, trying| Box::pin(clear(Arc::clone(&store), prefix, trying)));
+        Self {
+            health,
+            splits_subjects,
+            first_lane,
+            own_lanes,
+            start_lane,
+            clear,
+            context: Arc::clone(context),
+        }
     }
 
     /// The lane for this thread.
     pub(super) fn lane(&self) -> Arc<Lane> {
         let Some(lanes) = &self.own_lanes else { return Arc::clone(&self.first_lane) };
-        if let Some(lane) = lanes.get().map(|lane| Arc::clone(&lane.lock())).filter(|lane| !lane.has_ended()) {
+        if let Some(lane) = lanes.get().map(|lane| Arc::clone(&lane.lock())).filter(|lane| !lane.has_ended())
+        {
             return lane;
         }
         if Handle::try_current().is_err() || self.context.ended.is_cancelled() {
@@ -65,7 +75,9 @@ impl Link {
     /// Returns after the first try. If that fails, the counts are cleared when the store is back.
     pub(super) async fn clear(&self, prefix: &[u8]) {
         let (trying, tried) = oneshot::channel();
-        tokio::spawn(self.context.ended.clone().run_until_cancelled_owned((self.clear)(prefix.to_vec(), trying)));
+        tokio::spawn(
+            self.context.ended.clone().run_until_cancelled_owned((self.clear)(prefix.to_vec(), trying)),
+        );
         let _ = tried.await;
     }
 }

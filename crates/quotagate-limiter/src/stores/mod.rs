@@ -4,8 +4,6 @@
 
 mod booking;
 mod charge;
-#[cfg(all(test, feature = "redis", feature = "sql"))]
-mod conformance;
 mod health;
 mod job;
 mod lane;
@@ -13,11 +11,11 @@ mod link;
 #[cfg(feature = "redis")]
 mod redis;
 mod refusals;
-#[cfg(test)]
-mod simulation;
 #[cfg(feature = "sql")]
 mod sql;
 mod store;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -176,10 +174,13 @@ impl Stores {
     ) -> AllSent {
         let mut sent = AllSent::new();
         for link in self.links() {
-            let is_here = |claim| self.home(policy.budget_of(claim)).is_some_and(|home| std::ptr::eq(home, link));
-            let here = plan.claims.iter().enumerate().filter(|&(at, claim)| is_here(claim) && chosen(at, claim));
+            let is_here =
+                |claim| self.home(policy.budget_of(claim)).is_some_and(|home| std::ptr::eq(home, link));
+            let here =
+                plan.claims.iter().enumerate().filter(|&(at, claim)| is_here(claim) && chosen(at, claim));
             let mut positions: SmallVec<[usize; 4]> = here.map(|(position, _)| position).collect();
-            let group = |&position: &usize| link.splits_subjects.then(|| plan.subject(&plan.claims[position]).0);
+            let group =
+                |&position: &usize| link.splits_subjects.then(|| plan.subject(&plan.claims[position]).0);
             positions.sort_by_key(group);
             for positions in positions.chunk_by(|a, b| group(a) == group(b)) {
                 let (lane, mut part) = (link.lane(), plan.clone());
@@ -204,7 +205,7 @@ impl Drop for Stores {
 
 impl Sent {
     /// The claims as the store left them, or else what is known of the job's fate.
-    async fn answer(&mut self, deadline: Instant) -> Result<SmallVec<[Claim; 4]>, Outcome> {
+    async fn answer(&mut self, deadline: Instant) -> Result<Vec<Claim>, Outcome> {
         match timeout_at(deadline, self.answer.take().ok_or(Outcome::NotRun)?).await {
             Ok(Ok(mut job)) if job.outcome == Outcome::Done => Ok(std::mem::take(&mut job.plan.claims)),
             Ok(Ok(job)) => Err(job.outcome),

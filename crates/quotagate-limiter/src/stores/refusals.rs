@@ -45,7 +45,8 @@ impl Refusals {
         if !holds || answer.limit != claim.limit {
             return None;
         }
-        let mut known = Claim { cost: claim.cost, mode: claim.mode, granted: 0, reset: answer.reset - age, ..answer };
+        let mut known =
+            Claim { cost: claim.cost, mode: claim.mode, granted: 0, reset: answer.reset - age, ..answer };
         known.fits = !known.blocks();
         if !known.fits {
             // The store named the wait for one cost. That of a lower one may be over already.
@@ -72,7 +73,9 @@ impl Refusals {
 fn extra_wait(budget: &Budget, answer: &Claim, extra: u64) -> Micros {
     match budget.algorithm {
         Algorithm::Rolling if extra > 0 => budget.window - answer.reset,
-        Algorithm::Bucket { .. } => (extra as f64 * budget.window as f64 / answer.limit as f64).ceil().min(1e18) as Micros,
+        Algorithm::Bucket { .. } => {
+            (extra as f64 * budget.window as f64 / answer.limit as f64).ceil().min(1e18) as Micros
+        }
         _ => 0,
     }
 }

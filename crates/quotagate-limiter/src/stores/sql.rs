@@ -60,7 +60,8 @@ impl Store for Sql {
 
         let mut ledger = Ledger::new(std::mem::take(&mut locked.rows), now);
         jobs.iter_mut().for_each(|job| ledger.charge(&job.policy, &mut job.plan, job.refused));
-        let changed: Vec<_> = ledger.changes().map(|(id, state, expires)| CountRow { id, state, expires }).collect();
+        let changed: Vec<_> =
+            ledger.changes().map(|(id, state, expires)| CountRow { id, state, expires }).collect();
         set(jobs, Outcome::Unknown);
         locked.commit(&changed).await?;
         set(jobs, Outcome::Done);

@@ -6,9 +6,11 @@ use axum::Json;
 use axum::response::IntoResponse;
 use http::header::CONTENT_TYPE;
 use prometheus_client::encoding::text::{encode, encode_registry};
-use prometheus_client::metrics::counter::ConstCounter;
-use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
+use quotagate_limiter::StoreHealth;
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -20,7 +22,7 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 /// How a gateway is.
 #[derive(Serialize, ToSchema)]
 pub(super) struct Health {
-    /// `ok`, or `degraded` while the database cannot be read or written.
+    /// `ok`, or `degraded` while Redis or the database cannot be read or written.
     status: &'static str,
 }
 
@@ -30,7 +32,9 @@ pub(super) struct Health {
 #[utoipa::path(get, path = "/healthz", security(()),
     responses((status = 200, description = "It serves", body = Health)))]
 pub(super) async fn health(admin: State) -> Json<Health> {
-    let is_well = admin.storage.is_reachable() && !admin.storage.audit.is_failing();
+    let is_well = admin.limiter.store_health().iter().all(|store| store.is_up)
+        && admin.storage.is_reachable()
+        && !admin.storage.audit.is_failing();
     Json(Health { status: if is_well { "ok" } else { "degraded" } })
 }
 
@@ -42,6 +46,24 @@ pub(super) async fn metrics(admin: State) -> Result<impl IntoResponse> {
     encode_registry(&mut text, &admin.metrics).map_err(Failure::internal)?;
     encode(&mut text, &readings(&admin)).map_err(Failure::internal)?;
     Ok(([(CONTENT_TYPE, OPEN_METRICS)], text))
+}
+
+fn register_stores(stores: &[StoreHealth], registry: &mut Registry) {
+    let up = Family::<_, Gauge>::default();
+    let [outages, calls, fallbacks] = [(); 3].map(|()| Family::<_, Counter>::default());
+    for health in stores {
+        let store = [("store", health.store)];
+        up.get_or_create(&store).set(health.is_up.into());
+        for (family, value) in
+            [(&outages, health.outages), (&calls, health.calls), (&fallbacks, health.fallbacks)]
+        {
+            family.get_or_create(&store).inc_by(value);
+        }
+    }
+    registry.register("store_up", "Whether counting takes place in a store", up);
+    registry.register("store_outages", "Times that a store became unavailable", outages);
+    registry.register("store_calls", "Calls to a store, each for one request or more", calls);
+    registry.register("store_fallbacks", "Requests that memory counted in a store's place", fallbacks);
 }
 
 /// The figures that are read when they are asked for.
@@ -66,5 +88,6 @@ fn readings(admin: &Admin) -> Registry {
     ] {
         registry.register(name, help, ConstCounter::new(value));
     }
+    register_stores(&admin.limiter.store_health(), &mut registry);
     registry
 }

@@ -22,7 +22,7 @@ async fn follow_other_nodes(limiter: Limiter, storage: Storage) {
         tokio::time::sleep(Duration::from_millis(500)).await;
         let resets: Vec<Reset> = storage.refresh().await;
         for reset in &resets {
-            limiter.reset(whose(reset)).await;
+            limiter.reset_own(whose(reset));
         }
     }
 }

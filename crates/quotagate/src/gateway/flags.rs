@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use quotagate_core::{TrustedProxies, parse_duration};
 
+use super::counts::CountFlags;
 use super::storage::StorageFlags;
 use crate::server::Limits;
 
@@ -46,6 +47,8 @@ pub(crate) struct Deployment {
     pub(super) counter_memory: usize,
     #[command(flatten)]
     pub(crate) storage: StorageFlags,
+    #[command(flatten)]
+    pub(super) counts: CountFlags,
     #[command(flatten)]
     pub(super) limits: Limits,
 }

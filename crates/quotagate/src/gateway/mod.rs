@@ -1,6 +1,7 @@
 //! Putting a gateway together, running it, and stopping it.
 
 mod background;
+mod counts;
 mod flags;
 mod storage;
 
@@ -14,6 +15,7 @@ use quotagate_limiter::{Limiter, Settings};
 use quotagate_tower::Gate;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use self::counts::Counts;
 pub(crate) use self::flags::Deployment;
 pub(crate) use self::storage::{DEFAULT_FOLDER, Storage};
 use crate::admin::{Admin, AdminPort, Token};
@@ -22,6 +24,7 @@ use crate::server::Server;
 
 pub(crate) struct Gateway {
     limiter: Limiter,
+    counts: Counts,
     storage: Storage,
     gate: Arc<Gate>,
     server: Server,
@@ -41,9 +44,11 @@ impl Gateway {
         let tls = certificate.map(|(chain, key)| crate::tls::acceptor(&chain, &key)).transpose()?;
         let scheme = if tls.is_some() { "https" } else { "http" };
 
+        let stores = flags.counts.check()?;
         let storage = Storage::open(flags.storage).await?;
-        let limiter =
-            Limiter::new(policy, Settings { counter_memory: flags.counter_memory, ..Settings::default() });
+        let settings = Settings { counter_memory: flags.counter_memory, ..Settings::default() };
+        let counts = Counts::open(policy, settings, stores, &storage).await?;
+        let limiter = counts.limiter();
         let gate = Arc::new(
             Gate::new(limiter.clone(), flags.trust_proxy.unwrap_or_default())
                 .with_database(storage.directory.clone(), storage.audit.clone())
@@ -62,7 +67,7 @@ impl Gateway {
             Proxy::new(Arc::clone(&gate), Arc::clone(&upstream), scheme, flags.limits.stall_timeout)
         })?;
         let (url, drain_timeout) = (format!("{scheme}://{address}"), flags.drain_timeout);
-        Ok(Self { limiter, storage, gate, server, admin, url, drain_timeout, stop_signals })
+        Ok(Self { limiter, counts, storage, gate, server, admin, url, drain_timeout, stop_signals })
     }
 
     pub(crate) fn storage(&self) -> &Storage {
@@ -102,10 +107,12 @@ impl Gateway {
             () = tokio::time::sleep(self.drain_timeout) => tracing::warn!("the drain timed out; closing what is left"),
             () = stop_requested(&mut self.stop_signals) => {}
         }
+        self.limiter.flush().await;
         // Requests that are cut off leave their records as the workers stop, so the log closes last.
         self.server.stop();
         drop(background);
-        self.storage.close().await?;
+        let saved = self.counts.close().await;
+        self.storage.close().await.and(saved)?;
         tracing::info!("stopped");
         Ok(())
     }

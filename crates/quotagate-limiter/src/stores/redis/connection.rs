@@ -57,11 +57,15 @@ impl Connection {
         let mut answer = answer.and_then(Value::extract_error);
         // A slot that moves sends the command on without having run it.
         for _ in 0..2 {
-            let Some((address, _)) = answer.as_ref().err().and_then(|error| error.redirect_node()) else { break };
-            let Some((host, Ok(port))) = address.rsplit_once(':').map(|(host, port)| (host, port.parse())) else {
+            let Some((address, _)) = answer.as_ref().err().and_then(|error| error.redirect_node()) else {
                 break;
             };
-            let (target, mut commands) = (SingleNodeRoutingInfo::ByAddress { host: host.to_owned(), port }, redis::pipe());
+            let Some((host, Ok(port))) = address.rsplit_once(':').map(|(host, port)| (host, port.parse()))
+            else {
+                break;
+            };
+            let (target, mut commands) =
+                (SingleNodeRoutingInfo::ByAddress { host: host.to_owned(), port }, redis::pipe());
             commands.cmd("ASKING").add_command(command.clone());
             let answers = cluster.route_pipeline(commands, 1, 1, target).await;
             answer = answers.and_then(|mut answers| answers.pop().unwrap_or(Value::Nil).extract_error());
@@ -83,7 +87,9 @@ impl Connection {
         };
         let key = keys.first().map_or("", String::as_str);
         match self.send(key, &command("EVALSHA", &script.hash)).await {
-            Err(error) if error.code() == Some("NOSCRIPT") => self.send(key, &command("EVAL", &script.text)).await,
+            Err(error) if error.code() == Some("NOSCRIPT") => {
+                self.send(key, &command("EVAL", &script.text)).await
+            }
             answer => answer,
         }
     }

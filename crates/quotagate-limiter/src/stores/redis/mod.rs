@@ -23,8 +23,17 @@ use crate::clock::micros;
 
 /// Errors with which a server turns a script away before it has changed anything.
 const NOT_RUN: [&str; 11] = [
-    "OOM", "READONLY", "LOADING", "MISCONF", "NOREPLICAS", "MASTERDOWN", "CLUSTERDOWN", "BUSY", "TRYAGAIN",
-    "MOVED", "ASK",
+    "OOM",
+    "READONLY",
+    "LOADING",
+    "MISCONF",
+    "NOREPLICAS",
+    "MASTERDOWN",
+    "CLUSTERDOWN",
+    "BUSY",
+    "TRYAGAIN",
+    "MOVED",
+    "ASK",
 ];
 
 pub(crate) struct Redis {
@@ -42,7 +51,9 @@ pub(crate) struct Redis {
 impl Redis {
     pub(crate) async fn new(settings: RedisSettings, patience: Duration) -> Self {
         let primary = match &settings.shape {
-            Shape::Sentinel { group, sign_in } => Some(sentinel::follow(&settings.servers, group, sign_in).await),
+            Shape::Sentinel { group, sign_in } => {
+                Some(sentinel::follow(&settings.servers, group, sign_in).await)
+            }
             _ => None,
         };
         Self {
@@ -81,7 +92,8 @@ impl Redis {
 
     async fn call(&self, connection: &Connection, jobs: &mut [Job]) -> Result<(), Fault> {
         let clock = self.clock_at_start.load(Relaxed) + micros(self.started.elapsed());
-        let (keys, argument) = wire::encode(&self.settings.prefix, jobs, clock, clock + micros(self.patience));
+        let (keys, argument) =
+            wire::encode(&self.settings.prefix, jobs, clock, clock + micros(self.patience));
         match connection.run::<Vec<u8>>(&self.charge, &keys, &[&argument]).await {
             Ok(reply) => {
                 self.note_clock(wire::decode(&reply, jobs).ok_or(Fault::from("its answer is too short"))?);
@@ -126,7 +138,9 @@ impl Store for Redis {
     }
 
     fn is_current(&self, connection: &Connection) -> bool {
-        let (Some(primary), Connection::Server(_, address)) = (&self.primary, connection) else { return true };
+        let (Some(primary), Connection::Server(_, address)) = (&self.primary, connection) else {
+            return true;
+        };
         primary.borrow().as_ref().is_ok_and(|primary| primary.addr() == address)
     }
 
@@ -169,7 +183,8 @@ impl Store for Redis {
                 scan.arg(cursor).arg("MATCH").arg(&pattern).arg("COUNT").arg(1000);
                 let (next, keys): (u64, Vec<String>) = connection.send(&primary, &scan).await?;
                 let together = if self.splits_subjects() { 1 } else { 1000 };
-                try_join_all(keys.chunks(together).map(|keys| connection.run::<()>(&script, keys, &[]))).await?;
+                try_join_all(keys.chunks(together).map(|keys| connection.run::<()>(&script, keys, &[])))
+                    .await?;
                 cursor = next;
                 if cursor == 0 {
                     break;
@@ -200,6 +215,7 @@ impl Redis {
 
     pub(crate) async fn set_clock(&self, connection: &Connection, time: Micros) {
         connection.send::<()>("", redis::cmd("SET").arg(Self::CLOCK_KEY).arg(time)).await.unwrap();
-        self.note_clock(time);
+        // Its estimate of the clock may lag, but never lead.
+        self.note_clock(time - 30 * SECOND);
     }
 }

@@ -83,9 +83,11 @@ impl RedisSettings {
         let mut servers = hosts.split(',').map(server).collect::<Result<Vec<_>, _>>()?;
         let shape = match (kind, &servers[..]) {
             ("sentinel", [first, ..]) if !group.is_empty() => {
-                let shape = Shape::Sentinel { group: decoded(group), sign_in: first.redis_settings().clone() };
+                let shape =
+                    Shape::Sentinel { group: decoded(group), sign_in: first.redis_settings().clone() };
                 let sign_in = sentinel_sign_in(options)?;
-                servers = servers.into_iter().map(|server| server.set_redis_settings(sign_in.clone())).collect();
+                servers =
+                    servers.into_iter().map(|server| server.set_redis_settings(sign_in.clone())).collect();
                 shape
             }
             ("sentinel", _) => return Err(BAD_GROUP),

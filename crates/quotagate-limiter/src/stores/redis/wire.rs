@@ -154,9 +154,16 @@ impl<'a> Call<'a> {
         let out = &mut self.encoded_terms;
         put(out, identity.len());
         out.extend(identity.bytes().chain([algorithm, mode]));
-        let amounts = [claim.limit, budget.algorithm.capacity(claim.limit), claim.cost].map(|units| units as f64);
+        let amounts =
+            [claim.limit, budget.algorithm.capacity(claim.limit), claim.cost].map(|units| units as f64);
         let rest = [ends[0] as f64, ends[1] as f64, claim.granted as f64, stamp as f64];
-        out.extend([budget.window as f64].iter().chain(&amounts).chain(&rest).flat_map(|number| number.to_le_bytes()));
+        out.extend(
+            [budget.window as f64]
+                .iter()
+                .chain(&amounts)
+                .chain(&rest)
+                .flat_map(|number| number.to_le_bytes()),
+        );
 
         let field = self.fields.iter().position(|known| *known == identity).unwrap_or_else(|| {
             self.fields.push(identity);

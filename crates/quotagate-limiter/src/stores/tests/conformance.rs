@@ -1,0 +1,217 @@
+//! Every store gives, figure for figure, the answers that memory gives.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use quotagate_core::{Claim, Counters, Micros, Mode, Now, Plan, Policy, SECOND};
+use quotagate_db::Database;
+use quotagate_servers as servers;
+use tokio::time::Instant;
+
+use crate::ManualClock;
+use crate::stores::Stores;
+use crate::stores::job::{Job, Outcome, Purpose, refund_of};
+use crate::stores::lane::Lane;
+use crate::stores::link::Link;
+use crate::stores::redis::{Redis, RedisSettings};
+use crate::stores::sql::Sql;
+use crate::stores::store::Store;
+
+/// A real Unix time, whose microseconds need 16 digits.
+const START: Micros = 1_800_000_000_123_457;
+const DAY: Micros = 86_400 * SECOND;
+const ALGORITHMS: [&str; 5] = ["rolling", "fixed", "calendar", "bucket", "concurrent"];
+
+/// A store whose clock the suite sets.
+struct Subject<S: Store, T> {
+    store: Arc<S>,
+    connection: S::Connection,
+    set_clock: T,
+    lane: Arc<Lane>,
+}
+
+impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
+    async fn new(store: S, set_clock: T) -> Self {
+        // A job belongs to a lane, though these never travel by it.
+        let (store, stores) = (Arc::new(store), Stores::none(Duration::from_secs(20)));
+        let lane = Link::open(Arc::clone(&store), &stores.context).await.lane();
+        Self { connection: store.connect().await.unwrap(), store, set_clock, lane }
+    }
+
+    async fn run(&self, policy: &Arc<Policy>, plans: Vec<(Plan, bool)>, now: Micros) -> Vec<Plan> {
+        (self.set_clock)(&self.store, &self.connection, now).await;
+        let job = |(plan, refused)| Job {
+            policy: Arc::clone(policy),
+            plan,
+            refused,
+            purpose: Purpose::Settle,
+            outcome: Outcome::Unknown,
+            expires: Instant::now(),
+            lane: Arc::clone(&self.lane),
+            reply: None,
+            _pending: None,
+        };
+        let mut jobs: Vec<_> = plans.into_iter().map(job).collect();
+        self.store.run(&self.connection, &mut jobs).await.unwrap();
+        assert!(jobs.iter().all(|job| job.outcome == Outcome::Done));
+        jobs.iter().map(|job| job.plan.clone()).collect()
+    }
+
+    async fn charge(&self, policy: &Arc<Policy>, caller: u8, now: Micros) -> Claim {
+        self.run(policy, vec![(super::plan(policy, "/", caller), false)], now).await[0].claims[0]
+    }
+
+    async fn conforms(&self, steps: usize) {
+        for seed in 0..4 {
+            self.matches_memory(seed, steps).await;
+            self.store.clear(&[]).await.unwrap();
+        }
+        self.a_step_back_locks_no_one_out().await;
+        self.a_reset_clears_one_caller().await;
+    }
+
+    async fn matches_memory(&self, seed: u64, steps: usize) {
+        // Odd seeds fill their counters with small charges; even ones often find them spent or empty.
+        let (limit, stride) = if seed % 2 == 1 { (900, 2 * SECOND) } else { (30, 9 * SECOND) };
+        let budget = |(index, algorithm)| {
+            let per = if index % 2 == 0 { "address" } else { "global" };
+            let name = format!("{algorithm}-{seed}");
+            format!("[budget.{name}]\nalgorithm = \"{algorithm}\"\nper = \"{per}\"\nlimit = {limit}\nwindow = \"1m\"\n")
+        };
+        let mut policy = super::policy(&ALGORITHMS.into_iter().enumerate().map(budget).collect::<String>());
+        let (memory, mut random) = (Counters::new(1 << 30), Rng::with_seed(seed));
+        memory.adopt(&mut policy);
+        let (policy, mut now, mut charged) = (Arc::new(policy), START, Vec::<Plan>::new());
+        for step in 0..steps {
+            now += if random.u8(..100) == 0 { 70 * SECOND } else { random.i64(0..stride) };
+            let (mut asked, mut expected) = (Vec::new(), Vec::new());
+            for _ in 0..random.usize(1..4) {
+                let (mut plan, refused) = (random_plan(&policy, &mut random), random.u8(..10) == 0);
+                if !charged.is_empty() && random.u8(..4) == 0 {
+                    let recent = charged.len().saturating_sub(random.usize(1..40));
+                    plan = refund_of(&charged.remove(recent), |_| true);
+                }
+                asked.push((plan.clone(), refused));
+                memory.refund(&policy, &mut plan, Now::at(now), |_| true);
+                memory.charge_part(&policy, &mut plan, Now::at(now), refused);
+                expected.push(plan);
+            }
+            for (found, expected) in self.run(&policy, asked, now).await.into_iter().zip(expected) {
+                for (found, expected) in found.claims.iter().zip(&expected.claims) {
+                    let figures = |claim: &Claim| {
+                        (claim.fits, claim.granted, claim.used, claim.reset, (claim.granted > 0).then_some(claim.stamp))
+                    };
+                    let budget = &policy.budget_of(found).name;
+                    assert_eq!(figures(found), figures(expected), "step {step} of {budget}: {expected:?}");
+                }
+                charged.push(found);
+            }
+        }
+    }
+
+    async fn a_step_back_locks_no_one_out(&self) {
+        for algorithm in ["rolling", "fixed", "calendar", "bucket"] {
+            let text = format!("[budget.steps]\nalgorithm = \"{algorithm}\"\nlimit = 1\nwindow = \"1m\"");
+            let policy = Arc::new(super::policy(&text));
+            let first = self.charge(&policy, 1, START).await;
+            let stepped = self.charge(&policy, 1, START - 2 * DAY).await;
+            assert_eq!((first.fits, stepped.fits, stepped.reset), (true, false, first.reset), "{algorithm}");
+            assert!(!self.charge(&policy, 1, START - 2 * DAY + first.reset - 1).await.fits, "{algorithm}");
+            assert!(self.charge(&policy, 1, START - 2 * DAY + first.reset).await.fits, "{algorithm}");
+        }
+    }
+
+    async fn a_reset_clears_one_caller(&self) {
+        let policy = Arc::new(super::policy("[budget.resets]\nlimit = 1\nwindow = \"1m\""));
+        // 42 is `*`, which a key pattern must not take for a wildcard.
+        for caller in [42, 43] {
+            assert!(self.charge(&policy, caller, START).await.fits);
+        }
+        let whose = quotagate_core::Whose::Address([192, 0, 2, 42].into());
+        self.store.clear(&policy.subject_prefix(whose)).await.unwrap();
+        assert!(self.charge(&policy, 42, START).await.fits);
+        assert!(!self.charge(&policy, 43, START).await.fits);
+    }
+}
+
+fn random_plan(policy: &Policy, random: &mut Rng) -> Plan {
+    use Mode::{Attempt, Enforce, Observe, Overdraw, Partial, Peek};
+    let mut plan = super::plan(policy, "/", random.u8(..2));
+    plan.lease();
+    plan.claims.retain(|_| random.u8(..4) > 0);
+    for claim in &mut plan.claims {
+        claim.mode = [Enforce, Enforce, Enforce, Attempt, Observe, Overdraw, Partial, Peek][random.usize(..8)];
+        claim.cost = if random.u8(..20) == 0 { random.u64(..claim.limit + 9) } else { random.u64(1..5) };
+    }
+    plan
+}
+
+async fn redis(server: &servers::Redis) -> Subject<Redis, impl AsyncFn(&Redis, &<Redis as Store>::Connection, Micros)> {
+    let settings = RedisSettings::new(&server.url(), "").unwrap();
+    let store = Redis::new(settings, Duration::from_secs(20)).await.with_manual_clock();
+    Subject::new(store, Redis::set_clock).await
+}
+
+async fn sql_conforms(url: Option<&str>) {
+    let (folder, clock) = (tempfile::tempdir().unwrap(), ManualClock::default());
+    let database = Database::open(folder.path(), url).await.unwrap();
+    let reader = crate::Clock::from(clock.clone());
+    let set_clock = async |_: &Sql, (): &(), now: Micros| clock.step_wall(now - reader.now().wall);
+    let subject = Subject::new(Sql::new(database.clone(), clock.clone().into()), set_clock).await;
+    subject.conforms(150).await;
+
+    database.clear_counts(&[]).await.unwrap();
+    let policy = Arc::new(super::policy("[budget.swept]\nlimit = 1\nwindow = \"1m\""));
+    let now = crate::Clock::default().now().wall;
+    for (caller, time) in [(1, now - 61 * SECOND), (2, now)] {
+        subject.charge(&policy, caller, time).await;
+    }
+    assert_eq!(database.sweep_counts(now).await.unwrap(), 1);
+    assert!(!subject.charge(&policy, 2, now).await.fits);
+}
+
+#[tokio::test]
+async fn sqlite_conforms() {
+    sql_conforms(None).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn postgres_conforms() {
+    let server = servers::Postgres::start().unwrap();
+    sql_conforms(Some(&server.fresh_database().unwrap())).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn redis_conforms() {
+    let server = servers::Redis::start().unwrap();
+    redis(&server).await.conforms(1500).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn damage_on_redis_stays_with_its_counter() {
+    let server = servers::Redis::start().unwrap();
+    let subject = redis(&server).await;
+    let policy = Arc::new(super::policy("[budget.a]\nlimit = 9\nwindow = \"1m\"\n[budget.b]\nlimit = 9\nwindow = \"1m\""));
+    let used = async |second: i64| {
+        let plans = [1, 2].map(|caller| (super::plan(&policy, "/", caller), false));
+        let plans = subject.run(&policy, plans.into(), START + second * SECOND).await;
+        plans.iter().flat_map(|plan| &plan.claims).map(|claim| claim.used).collect::<Vec<_>>()
+    };
+    let key = "count/a%04%C0%00%02%01";
+    used(0).await;
+    assert_eq!(used(10).await, [2, 2, 2, 2]);
+    for (second, damage, expected) in [
+        (20, &["HSET", key, "a/user/rolling+", "short"][..], [3, 3, 3, 3]),
+        (21, &["HSET", key, "a/user/rolling+", &"x".repeat(32), "", "junk"], [4, 4, 4, 4]),
+        (22, &["HSET", key, "a/user/rolling", &"\u{1}".repeat(65)], [1, 5, 5, 5]),
+        (23, &["SET", key, "foreign"], [1, 1, 6, 6]),
+    ] {
+        server.call(damage).unwrap();
+        assert_eq!(used(second).await, expected, "{damage:?}");
+        assert!(server.call(&["PTTL", key]).unwrap().parse::<i64>().unwrap() > 0);
+    }
+}

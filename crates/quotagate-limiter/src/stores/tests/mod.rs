@@ -1,0 +1,18 @@
+//! The suite that every store must pass, and several nodes in simulated time.
+
+#[cfg(all(feature = "redis", feature = "sql"))]
+mod conformance;
+mod gates;
+mod network;
+mod simulation;
+
+use quotagate_core::{Facts, Party, Plan, Policy, Source};
+
+fn policy(text: &str) -> Policy {
+    Policy::load(&Source::new("policy.toml", text), None).unwrap()
+}
+
+/// The plan of a request from one of a few addresses.
+fn plan(policy: &Policy, path: &str, caller: u8) -> Plan {
+    policy.plan(&policy.classify(&Facts::new("GET", path, Some([192, 0, 2, caller].into()))), Party::Anonymous)
+}
