@@ -1,7 +1,22 @@
--- wrk's script. Its arguments are the paths to request in turn.
+-- wrk's script. Its arguments are the paths to request in turn. If BENCH_TOKENS names a file of
+-- tokens of one length, one a line, each request goes to the first path with one of them at random.
+
+local function send_tokens(file)
+    local tokens = assert(io.open(file)):read("*a")
+    local width = tokens:find("\n")
+    local head, tail = wrk.format(nil, nil, { Authorization = "Bearer @" }):match("^(.*)@(.*)$")
+    math.randomseed(os.time())
+    request = function()
+        local before = math.random(0, #tokens / width - 1) * width
+        return head .. tokens:sub(before + 1, before + width - 1) .. tail
+    end
+end
 
 function init(paths)
     wrk.path = paths[1]
+    if os.getenv("BENCH_TOKENS") then
+        return send_tokens(os.getenv("BENCH_TOKENS"))
+    end
     if #paths == 1 then
         return -- Without a `request` function wrk never calls Lua under load.
     end

@@ -3,6 +3,7 @@
 //! On a small machine the load generator fills its core before any server does, so the figure is
 //! CPU time per request of a server pinned to one core, with everything else on another.
 
+mod admin;
 mod compare;
 mod process;
 mod report;

@@ -43,6 +43,11 @@ impl Process {
         Ok(process)
     }
 
+    /// A file in its folder.
+    pub(crate) fn read(&self, name: &str) -> Result<String> {
+        fs::read_to_string(self.folder.path().join(name)).with_context(|| format!("cannot read {name}"))
+    }
+
     /// User and system time so far, of all its threads.
     pub(crate) fn cpu_time(&self) -> Result<Duration> {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id()))?;

@@ -15,6 +15,9 @@ pub(crate) struct Options {
     /// The length of one measurement
     #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) seconds: u32,
+    /// How many keys `many-keys` makes
+    #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1000..))]
+    pub(crate) keys: u32,
     /// The gateway to measure; by default the one built beside this program
     #[arg(long, value_name = "PATH")]
     binary: Option<PathBuf>,

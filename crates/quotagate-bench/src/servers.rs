@@ -1,16 +1,20 @@
 //! Quotagate, its peers, and the upstream that they all stand in front of.
 
+use std::io::Write;
 use std::net::SocketAddr;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use tempfile::NamedTempFile;
 
+use crate::admin::Admin;
 use crate::process::{Process, free_address};
 use crate::rig::{Core, Rig};
 
 pub(crate) const POLICY: &str = include_str!("../configs/bench.toml");
-const TOKEN: &str = "benchmark-token";
+/// What the peers take for a key. It is as long as a real one.
+const TOKEN: &str = "qg_000000000000000000000000000000000000000000000000";
 
 /// A server under measurement.
 pub(crate) struct Server {
@@ -20,6 +24,10 @@ pub(crate) struct Server {
     pub(crate) stores: Vec<Process>,
     /// The bearer token that the load sends.
     pub(crate) token: String,
+    /// Tokens of one length, one a line, from which the load picks at random instead.
+    pub(crate) tokens: Option<NamedTempFile>,
+    /// For Quotagate, whose audit log must be seen to grow under load.
+    pub(crate) admin: Option<Admin>,
     /// Budgets that must be seen to move under load.
     pub(crate) counters: Vec<Counter>,
 }
@@ -33,7 +41,8 @@ pub(crate) struct Counter {
 
 impl Server {
     pub(crate) fn new(name: String, process: Process) -> Self {
-        Self { name, process, stores: Vec::new(), token: TOKEN.to_owned(), counters: Vec::new() }
+        let token = TOKEN.to_owned();
+        Self { name, process, stores: Vec::new(), token, tokens: None, admin: None, counters: Vec::new() }
     }
 
     pub(crate) fn named(self, name: &str) -> Self {
@@ -43,6 +52,12 @@ impl Server {
     pub(crate) fn counting(mut self, budget: &'static str, one_in: u64) -> Self {
         self.counters.push(Counter { budget, one_in });
         self
+    }
+
+    pub(crate) fn sending(self, tokens: &[String]) -> Result<Self> {
+        let mut file = NamedTempFile::new()?;
+        writeln!(file, "{}", tokens.join("\n"))?;
+        Ok(Self { tokens: Some(file), ..self })
     }
 
     pub(crate) fn cpu_time(&self) -> Result<Duration> {
@@ -57,16 +72,17 @@ pub(crate) fn upstream(rig: &Rig) -> Result<Process> {
     start_nginx(rig, Core::Other, &config, address)
 }
 
+/// Quotagate with its defaults on, and a key for the load to send.
 pub(crate) fn quotagate(rig: &Rig, upstream: &Process, policy: &str, flags: &[&str]) -> Result<Server> {
     let address = free_address()?;
     let mut command = rig.pinned(Core::Measured, &rig.binary);
     command.args(["serve", "policy.toml", "--workers", "1", "--listen", &address.to_string()]);
     command.args(["--upstream", &format!("http://{}", upstream.address)]).args(flags);
     command.env("QUOTAGATE_DATA", "data").env("QUOTAGATE_ADMIN_LISTEN", "127.0.0.1:0");
-    Ok(Server::new(
-        "Quotagate".to_owned(),
-        Process::start(&mut command, &[("policy.toml", policy)], address)?,
-    ))
+    let process = Process::start(&mut command, &[("policy.toml", policy)], address)?;
+    let admin = Admin::of(&process)?;
+    let token = admin.create_keys(["alice".to_owned()])?.pop().context("no key was made")?;
+    Ok(Server { token, admin: Some(admin), ..Server::new("Quotagate".to_owned(), process) })
 }
 
 /// nginx and HAProxy, doing the work of [`POLICY`].

@@ -4,8 +4,10 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
 use tempfile::NamedTempFile;
 
+use crate::admin::{Admin, agent};
 use crate::compare::{Load, Outcome};
 use crate::rig::{Core, Rig};
 use crate::servers::Server;
@@ -26,8 +28,7 @@ impl Wrk {
 
     /// Checks the status of one answer, and reads what is left of the server's counters.
     fn probe(&self, server: &Server) -> Result<Vec<u64>> {
-        let agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
-        let agent = agent.timeout_global(Some(Duration::from_secs(10))).build().new_agent();
+        let agent = agent();
         let url = format!("http://{}{}", server.process.address, self.paths.first().context("no path")?);
         let call = || agent.get(&url).header("authorization", format!("Bearer {}", server.token)).call();
         // The first may spend a budget's last unit.
@@ -53,11 +54,15 @@ impl Wrk {
 impl Load for Wrk {
     fn run(&self, rig: &Rig, server: &Server, seconds: u32) -> Result<Outcome> {
         let before = self.probe(server)?;
+        let recorded = server.admin.as_ref().map(Admin::records).transpose()?;
         let mut script = NamedTempFile::new()?;
         script.write_all(include_bytes!("../configs/load.lua"))?;
         let mut wrk = rig.pinned(Core::Other, "wrk");
         wrk.args(["-t1", &format!("-c{CONNECTIONS}"), &format!("-d{seconds}s"), "-s"]).arg(script.path());
-        wrk.args(["-H", &format!("Authorization: Bearer {}", server.token)]);
+        match &server.tokens {
+            Some(file) => wrk.env("BENCH_TOKENS", file.path()),
+            None => wrk.args(["-H", &format!("Authorization: Bearer {}", server.token)]),
+        };
         let output =
             wrk.arg(format!("http://{}", server.process.address)).arg("--").args(&self.paths).output()?;
 
@@ -70,16 +75,22 @@ impl Load for Wrk {
         self.check_statuses(requests, errors, seconds)?;
 
         for ((counter, before), after) in server.counters.iter().zip(before).zip(self.probe(server)?) {
-            let (moved, expected) = (before.saturating_sub(after), requests / counter.one_in);
-            // Requests in flight when wrk stops are charged but not reported, and so are the probes.
-            ensure!(
-                (expected..=expected + 2 * CONNECTIONS).contains(&moved),
-                "{} moved by {moved}, not {expected}",
-                counter.budget
-            );
+            check_moved(counter.budget, before.saturating_sub(after), requests / counter.one_in)?;
+        }
+        if let Some((admin, before)) = server.admin.as_ref().zip(recorded) {
+            check_moved("the audit log", admin.records()?.saturating_sub(before), requests)?;
+            let keyed = |record: &Value| record["key"].is_string();
+            ensure!(admin.latest_records(10)?.iter().all(keyed), "requests were recorded without a key");
         }
         Ok(Outcome { requests, elapsed: Duration::from_micros(elapsed), p99: Duration::from_micros(p99) })
     }
+}
+
+fn check_moved(what: &str, moved: u64, expected: u64) -> Result<()> {
+    // Requests in flight when wrk stops are counted but not reported, and so are the probes.
+    let allowed = expected..=expected + 2 * CONNECTIONS;
+    ensure!(allowed.contains(&moved), "{what} moved by {moved}, not {expected}");
+    Ok(())
 }
 
 fn remaining(header: &str, budget: &str) -> Result<u64> {

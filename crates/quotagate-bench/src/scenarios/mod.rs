@@ -2,6 +2,7 @@
 
 pub(crate) mod library;
 mod many_budgets;
+mod many_keys;
 mod proxy;
 mod refusal;
 
@@ -24,5 +25,10 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         name: "many-budgets",
         about: "A policy of 1,000 budgets beside a small one",
         run: many_budgets::run,
+    },
+    Scenario {
+        name: "many-keys",
+        about: "Requests spread over 1,000,000 keys, beside one key",
+        run: many_keys::run,
     },
 ];

@@ -1,5 +1,7 @@
 //! `/v1/audit`
 
+use std::time::Duration;
+
 use axum::response::{IntoResponse, Response};
 use axum::{BoxError, Json};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -38,12 +40,8 @@ pub(crate) struct Arrivals {
 impl Admin {
     /// Writes this node's waiting records, so that a reader sees what has just happened.
     async fn catch_up(&self) {
-        let audit = self.storage.audit.clone();
-        if !audit.is_failing() {
-            // In a task, so that a reader who hangs up does not cut a write short. The log reports a
-            // failure itself, and what is stored can still be read.
-            drop(tokio::spawn(async move { audit.flush().await }).await);
-        }
+        // The log reports a failure itself, and what is stored can still be read.
+        drop(tokio::time::timeout(Duration::from_secs(1), self.storage.audit.flush()).await);
     }
 }
 

@@ -26,6 +26,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Segment {
     type Rejection = Failure;
 
     async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self> {
+        refuse_query(head)?;
         let segment = Path::from_request_parts(head, state).await;
         segment.map(|Path(text)| Self(text)).map_err(|error| Problem::bad_request(error.body_text()).into())
     }
@@ -39,7 +40,7 @@ where
     type Rejection = Failure;
 
     async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self> {
-        let pairs = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+        let pairs = parameters(head);
         let known = [A::into_params(|| None), B::into_params(|| None)].into_iter().flatten();
         let known: Vec<String> = known.map(|parameter| parameter.name).collect();
         if let Some((name, _)) = pairs.clone().find(|(name, _)| !known.iter().any(|known| known == name)) {
@@ -54,12 +55,7 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Body<T> {
     type Rejection = Failure;
 
     async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self> {
-        // An option that belongs in the body must not be silently ignored.
-        if let Some((name, _)) =
-            form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).next()
-        {
-            return Err(Failure::invalid(&name, "is in the query, but this call takes only a JSON body"));
-        }
+        refuse_query(head)?;
         let body = head.extensions.remove::<Bytes>().filter(|body| !body.is_empty());
         let body = body.as_deref().unwrap_or(b"{}");
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
@@ -71,6 +67,18 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Body<T> {
         }
         read(&mut serde_json::Deserializer::from_slice(body)).map(Self)
     }
+}
+
+/// An option in the wrong place must not be silently ignored.
+fn refuse_query(head: &Parts) -> Result<()> {
+    match parameters(head).next() {
+        Some((name, _)) => Err(Failure::invalid(&name, "is in the query, but this call takes none")),
+        None => Ok(()),
+    }
+}
+
+fn parameters(head: &Parts) -> form_urlencoded::Parse<'_> {
+    form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes())
 }
 
 fn read<'de, T: Deserialize<'de>>(input: impl serde::Deserializer<'de>) -> Result<T> {

@@ -4,7 +4,11 @@
 mod support;
 
 mod addresses;
+mod admin_access;
+mod admin_input;
 mod admin_keys;
+mod admin_usage;
+mod audit_log;
 mod commands;
 mod cors;
 mod counting;
@@ -16,6 +20,7 @@ mod matching;
 mod reload;
 mod settlement;
 mod shutdown;
+mod storage;
 mod streaming;
 mod tls;
 mod upgrades;

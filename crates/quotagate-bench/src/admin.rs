@@ -1,0 +1,71 @@
+//! A gateway's admin API, for making keys and for seeing that requests are recorded.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+use ureq::http::Response;
+
+use crate::process::Process;
+
+/// A client that uses no proxy and takes any status for an answer.
+pub(crate) fn agent() -> ureq::Agent {
+    let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+    config.timeout_global(Some(Duration::from_secs(60))).build().new_agent()
+}
+
+pub(crate) struct Admin {
+    url: String,
+    authorization: String,
+}
+
+impl Admin {
+    pub(crate) fn of(gateway: &Process) -> Result<Self> {
+        let authorization = format!("Bearer {}", gateway.read("data/admin-token")?.trim());
+        Ok(Self { url: gateway.read("data/admin-url")?.trim().to_owned(), authorization })
+    }
+
+    /// Makes a key for each user, and gives the secrets.
+    pub(crate) fn create_keys(&self, users: impl IntoIterator<Item = String>) -> Result<Vec<String>> {
+        let (users, mut secrets) = (Vec::from_iter(users), Vec::new());
+        for users in users.chunks(10_000) {
+            let keys: Vec<_> = users.iter().map(|user| json!({ "user": user })).collect();
+            let call = agent().post(format!("{}/v1/keys/bulk", self.url));
+            let call = call.header("authorization", &self.authorization);
+            for key in list(read(call.send(json!({ "keys": keys }).to_string())?)?, "keys")? {
+                secrets.push(key["secret"].as_str().context("a key has no secret")?.to_owned());
+            }
+        }
+        Ok(secrets)
+    }
+
+    /// How many audit records it has stored so far.
+    pub(crate) fn records(&self) -> Result<u64> {
+        // A search first writes what waits, so that this work falls within the measurement.
+        self.latest_records(1)?;
+        self.get("/v1/audit/follow")?["position"].as_u64().context("the log has no position")
+    }
+
+    pub(crate) fn latest_records(&self, count: usize) -> Result<Vec<Value>> {
+        list(self.get(&format!("/v1/audit?limit={count}"))?, "items")
+    }
+
+    fn get(&self, target: &str) -> Result<Value> {
+        read(
+            agent()
+                .get(format!("{}{target}", self.url))
+                .header("authorization", &self.authorization)
+                .call()?,
+        )
+    }
+}
+
+fn read(mut answer: Response<ureq::Body>) -> Result<Value> {
+    let text = answer.body_mut().read_to_string()?;
+    ensure!(answer.status().is_success(), "the admin API answered {text}");
+    Ok(serde_json::from_str(&text)?)
+}
+
+fn list(mut answer: Value, name: &str) -> Result<Vec<Value>> {
+    Ok(serde_json::from_value(answer[name].take())?)
+}
