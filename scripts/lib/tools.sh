@@ -7,6 +7,9 @@ curl        curl           -
 haproxy     haproxy        haproxy
 initdb      postgresql     postgresql
 nginx       nginx          nginx
+openssl     openssl        -
+redis-sentinel redis-sentinel redis-sentinel
+redis-server redis-server  redis-server
 shellcheck  shellcheck     -
 taskset     util-linux     -
 wrk         wrk            -
@@ -72,4 +75,20 @@ need() {
         as_root systemctl disable --quiet "${services[@]}" # Nor at the next boot.
     fi
     find_servers
+}
+
+# need_from_conda PROGRAM FOLDER: installs one that Debian lacks from conda-forge, under FOLDER.
+need_from_conda() {
+    local program=$1 home=$2/$1
+    command -v "$program" >/dev/null && return 0
+    if [[ ! -x $home/bin/$program ]]; then
+        if ! command -v micromamba >/dev/null; then
+            echo "error: missing $program, and there is no micromamba to install it from conda-forge." >&2
+            echo "Put $program or micromamba on the PATH and run this again." >&2
+            return 1
+        fi
+        echo "Missing $program. Installing it from conda-forge in $home." >&2
+        micromamba create --yes --quiet --prefix "$home" --override-channels --channel conda-forge "$program" >&2
+    fi
+    export PATH=$PATH:$home/bin
 }

@@ -95,7 +95,7 @@ pub(crate) fn peers(rig: &Rig, upstream: &Process) -> Result<[Server; 2]> {
 
 pub(crate) fn nginx(rig: &Rig, upstream: &Process, template: &str) -> Result<Server> {
     let (config, address) = fill(template, upstream)?;
-    Ok(Server::new(with_version("nginx")?, start_nginx(rig, Core::Measured, &config, address)?))
+    Ok(Server::new(with_version("nginx", "-v")?, start_nginx(rig, Core::Measured, &config, address)?))
 }
 
 pub(crate) fn haproxy(rig: &Rig, upstream: &Process, template: &str) -> Result<Server> {
@@ -103,7 +103,7 @@ pub(crate) fn haproxy(rig: &Rig, upstream: &Process, template: &str) -> Result<S
     let mut command = rig.pinned(Core::Measured, "haproxy");
     let process =
         Process::start(command.args(["-db", "-f", "haproxy.cfg"]), &[("haproxy.cfg", &config)], address)?;
-    Ok(Server::new(with_version("HAProxy")?, process))
+    Ok(Server::new(with_version("HAProxy", "-v")?, process))
 }
 
 /// Fills in a peer's config, and gives the address that it will listen on.
@@ -120,8 +120,8 @@ fn start_nginx(rig: &Rig, core: Core, config: &str, address: SocketAddr) -> Resu
 }
 
 /// Such as `nginx 1.22.1`.
-fn with_version(name: &str) -> Result<String> {
-    let output = Command::new(name.to_lowercase()).arg("-v").output()?;
+pub(crate) fn with_version(name: &str, argument: &str) -> Result<String> {
+    let output = Command::new(name.to_lowercase()).arg(argument).output()?;
     let text = String::from_utf8([output.stdout, output.stderr].concat())?;
     let version = text.split(|c: char| !c.is_ascii_digit() && c != '.').find(|word| word.contains('.'));
     Ok(format!("{name} {}", version.unwrap_or_default()))

@@ -4,6 +4,7 @@ pub(crate) mod library;
 mod many_budgets;
 mod many_keys;
 mod proxy;
+mod redis;
 mod refusal;
 
 use anyhow::Result;
@@ -19,6 +20,7 @@ pub(crate) struct Scenario {
 
 pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "proxy", about: "A request proxied under three budgets", run: proxy::run },
+    Scenario { name: "redis", about: "A request counted on Redis, beside Traefik", run: redis::run },
     Scenario { name: "refusal", about: "A request refused with 429", run: refusal::run },
     Scenario { name: "library", about: "A decision in the library, beside governor", run: library::run },
     Scenario {

@@ -45,8 +45,8 @@ impl Refusals {
         if !holds || answer.limit != claim.limit {
             return None;
         }
-        let mut known =
-            Claim { cost: claim.cost, mode: claim.mode, granted: 0, reset: answer.reset - age, ..answer };
+        let mut known = *claim;
+        (known.capacity, known.used, known.reset) = (answer.capacity, answer.used, answer.reset - age);
         known.fits = !known.blocks();
         if !known.fits {
             // The store named the wait for one cost. That of a lower one may be over already.

@@ -77,7 +77,9 @@ impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
         let budget = |(index, algorithm)| {
             let per = if index % 2 == 0 { "address" } else { "global" };
             let name = format!("{algorithm}-{seed}");
-            format!("[budget.{name}]\nalgorithm = \"{algorithm}\"\nper = \"{per}\"\nlimit = {limit}\nwindow = \"1m\"\n")
+            format!(
+                "[budget.{name}]\nalgorithm = \"{algorithm}\"\nper = \"{per}\"\nlimit = {limit}\nwindow = \"1m\"\n"
+            )
         };
         let mut policy = super::policy(&ALGORITHMS.into_iter().enumerate().map(budget).collect::<String>());
         let (memory, mut random) = (Counters::new(1 << 30), Rng::with_seed(seed));
@@ -100,7 +102,13 @@ impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
             for (found, expected) in self.run(&policy, asked, now).await.into_iter().zip(expected) {
                 for (found, expected) in found.claims.iter().zip(&expected.claims) {
                     let figures = |claim: &Claim| {
-                        (claim.fits, claim.granted, claim.used, claim.reset, (claim.granted > 0).then_some(claim.stamp))
+                        (
+                            claim.fits,
+                            claim.granted,
+                            claim.used,
+                            claim.reset,
+                            (claim.granted > 0).then_some(claim.stamp),
+                        )
                     };
                     let budget = &policy.budget_of(found).name;
                     assert_eq!(figures(found), figures(expected), "step {step} of {budget}: {expected:?}");
@@ -141,13 +149,16 @@ fn random_plan(policy: &Policy, random: &mut Rng) -> Plan {
     plan.lease();
     plan.claims.retain(|_| random.u8(..4) > 0);
     for claim in &mut plan.claims {
-        claim.mode = [Enforce, Enforce, Enforce, Attempt, Observe, Overdraw, Partial, Peek][random.usize(..8)];
+        claim.mode =
+            [Enforce, Enforce, Enforce, Attempt, Observe, Overdraw, Partial, Peek][random.usize(..8)];
         claim.cost = if random.u8(..20) == 0 { random.u64(..claim.limit + 9) } else { random.u64(1..5) };
     }
     plan
 }
 
-async fn redis(server: &servers::Redis) -> Subject<Redis, impl AsyncFn(&Redis, &<Redis as Store>::Connection, Micros)> {
+async fn redis(
+    server: &servers::Redis,
+) -> Subject<Redis, impl AsyncFn(&Redis, &<Redis as Store>::Connection, Micros)> {
     let settings = RedisSettings::new(&server.url(), "").unwrap();
     let store = Redis::new(settings, Duration::from_secs(20)).await.with_manual_clock();
     Subject::new(store, Redis::set_clock).await
@@ -195,7 +206,9 @@ async fn redis_conforms() {
 async fn damage_on_redis_stays_with_its_counter() {
     let server = servers::Redis::start().unwrap();
     let subject = redis(&server).await;
-    let policy = Arc::new(super::policy("[budget.a]\nlimit = 9\nwindow = \"1m\"\n[budget.b]\nlimit = 9\nwindow = \"1m\""));
+    let policy = Arc::new(super::policy(
+        "[budget.a]\nlimit = 9\nwindow = \"1m\"\n[budget.b]\nlimit = 9\nwindow = \"1m\"",
+    ));
     let used = async |second: i64| {
         let plans = [1, 2].map(|caller| (super::plan(&policy, "/", caller), false));
         let plans = subject.run(&policy, plans.into(), START + second * SECOND).await;

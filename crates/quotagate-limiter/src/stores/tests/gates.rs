@@ -73,7 +73,8 @@ async fn a_refusal_is_remembered_for_a_second_or_through_an_outage() {
 #[tokio::test(start_paused = true)]
 async fn a_remembered_refusal_leaves_cheaper_requests_alone() {
     let ([a, b], _) = nodes(&budget("api", 10, "")).await;
-    for (node, cost, passes) in [(&a, 8, true), (&b, 5, false), (&b, 6, false), (&b, 2, true), (&b, 1, false)] {
+    for (node, cost, passes) in [(&a, 8, true), (&b, 5, false), (&b, 6, false), (&b, 2, true), (&b, 1, false)]
+    {
         let decision = node.ask_for("/", 1, |plan| plan.claims[0].cost = cost).await;
         assert_eq!(decision.plan.verdict() == Verdict::Pass, passes, "cost {cost}");
     }
@@ -130,7 +131,6 @@ async fn a_slot_is_held_while_its_request_lives_and_lapses_with_its_node() {
     assert_eq!(used(&b).await, 1);
     seconds(2).await;
     assert_eq!(used(&b).await, 0);
-
 }
 
 #[tokio::test(start_paused = true)]

@@ -14,5 +14,6 @@ fn policy(text: &str) -> Policy {
 
 /// The plan of a request from one of a few addresses.
 fn plan(policy: &Policy, path: &str, caller: u8) -> Plan {
-    policy.plan(&policy.classify(&Facts::new("GET", path, Some([192, 0, 2, caller].into()))), Party::Anonymous)
+    policy
+        .plan(&policy.classify(&Facts::new("GET", path, Some([192, 0, 2, caller].into()))), Party::Anonymous)
 }

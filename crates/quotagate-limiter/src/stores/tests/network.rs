@@ -73,7 +73,8 @@ impl Store for Path {
 
     async fn run(&self, (): &(), jobs: &mut [Job]) -> Result<(), Fault> {
         let travelled = self.travel().await;
-        let condition = travelled.inspect_err(|_| jobs.iter_mut().for_each(|job| job.outcome = Outcome::NotRun))?;
+        let condition =
+            travelled.inspect_err(|_| jobs.iter_mut().for_each(|job| job.outcome = Outcome::NotRun))?;
         let mut server = self.server.lock();
         let now = START + micros(self.started.elapsed()) + server.clock_error;
         let mut ledger = Ledger::new(server.rows.clone(), now);
@@ -129,7 +130,11 @@ pub(super) async fn nodes<const N: usize>(policy: &str) -> ([Arc<Node>; N], Arc<
         stores.shared = Some(Link::open(Arc::clone(&path), &stores.context).await);
         clock.step_wall(START);
         let settings = Settings { clock: clock.clone().into(), ..Settings::default() };
-        nodes.push(Arc::new(Node { limiter: Limiter::beside(super::policy(policy), settings, stores), clock, path }));
+        nodes.push(Arc::new(Node {
+            limiter: Limiter::beside(super::policy(policy), settings, stores),
+            clock,
+            path,
+        }));
     }
     let clocks: Vec<_> = nodes.iter().map(|node| node.clock.clone()).collect();
     tokio::spawn(async move {

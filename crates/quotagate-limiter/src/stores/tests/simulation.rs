@@ -49,8 +49,10 @@ async fn run(seed: u64, faults: bool) -> (Vec<Request>, u64) {
             1 => server.lock().rows.clear(),
             2 => server.lock().clock_error = random.i64(-200_000..200_000) * SECOND,
             3..=6 => nodes[node].set(Condition::Well),
-            event @ 7..=10 => nodes[node]
-                .set([Condition::Refusing, Condition::Hanging, Condition::Slow, Condition::Mute][event as usize - 7]),
+            event @ 7..=10 => nodes[node].set(
+                [Condition::Refusing, Condition::Hanging, Condition::Slow, Condition::Mute]
+                    [event as usize - 7],
+            ),
             _ => {}
         }
         let greedy = std::iter::repeat_n(GREEDY, if random.u8(..8) == 0 { random.usize(1..5) } else { 0 });
@@ -72,9 +74,12 @@ async fn run(seed: u64, faults: bool) -> (Vec<Request>, u64) {
 
 /// The most requests of the greedy caller that passed in one window, to the precision of the clocks.
 fn busiest_window(requests: &[Request], chosen: impl Fn(&Request) -> bool) -> usize {
-    let passed = requests.iter().filter(|request| request.passed && request.caller == GREEDY && chosen(request));
+    let passed =
+        requests.iter().filter(|request| request.passed && request.caller == GREEDY && chosen(request));
     let times: Vec<_> = passed.map(|request| request.sent).collect();
-    let from = |start: &Instant| times.iter().filter(|time| (*start..*start + WINDOW - 2 * TICK).contains(time)).count();
+    let from = |start: &Instant| {
+        times.iter().filter(|time| (*start..*start + WINDOW - 2 * TICK).contains(time)).count()
+    };
     times.iter().map(from).max().unwrap()
 }
 
@@ -101,7 +106,10 @@ async fn no_fault_opens_the_api_or_closes_it() {
             let at = format!("seed {seed}, tick {}", request.tick);
             assert!(request.took <= DEADLINE + TICK, "{at}: waited {:?}", request.took);
             assert!(request.passed || request.caller == GREEDY, "{at}: refused with budget to spare");
-            assert!(request.backend == Backend::Redis || request.tick < FAULTY_TICKS + RECOVERY_TICKS, "{at}");
+            assert!(
+                request.backend == Backend::Redis || request.tick < FAULTY_TICKS + RECOVERY_TICKS,
+                "{at}"
+            );
         }
         fallbacks += requests.iter().filter(|request| request.backend == Backend::Fallback).count();
     }

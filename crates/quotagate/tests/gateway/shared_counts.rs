@@ -1,0 +1,205 @@
+//! Several gateways that act as one.
+
+use futures_util::future::join_all;
+use quotagate_servers::{Postgres, Redis, RedisCluster};
+
+use crate::support::{Gateway, Protocol, Setup, Upstream, assert_mentions, budget, until};
+
+const BACKEND: &str = "x-ratelimit-backend";
+
+/// `N` gateways in front of one upstream, with a deadline that a loaded machine does not miss.
+pub(crate) async fn nodes<const N: usize>(policy: &str, flags: &[&str]) -> ([Gateway; N], Upstream) {
+    let upstream = Upstream::new().await;
+    let url = upstream.url();
+    let setup = || {
+        Setup::new(policy).variable("QUOTAGATE_STORE_TIMEOUT", "15s").flags(&["--trust-proxy", "loopback"])
+    };
+    let nodes = join_all((0..N).map(|_| setup().flags(flags).start(&url))).await;
+    (nodes.try_into().ok().unwrap(), upstream)
+}
+
+/// The value of a metric such as `store_up`, for one store.
+pub(crate) async fn metric(gateway: &Gateway, name: &str, store: &str) -> u64 {
+    let text = String::from_utf8(gateway.admin("GET /metrics").await.body.to_vec()).unwrap();
+    let start = format!("quotagate_{name}{{store=\"{store}\"}} ");
+    text.lines().find_map(|line| line.strip_prefix(&start)).expect(&start).parse().unwrap()
+}
+
+/// Sends `each` requests on each of 100 connections. All must be decided by the store.
+async fn flood(nodes: &[Gateway], each: usize) {
+    let connection = async |number: usize| {
+        let node = &nodes[number % nodes.len()];
+        let mut connection = node.connect(Protocol::Http1).await;
+        for _ in 0..each {
+            let answer = connection.send(node.get("/").caller(&format!("192.0.2.{number}"))).await;
+            assert!(matches!(answer.status, 200 | 429) && answer.header(BACKEND).is_none(), "{}", node.log());
+        }
+    };
+    join_all((0..100).map(connection)).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn three_nodes_on_redis_admit_exactly_the_limit() {
+    let redis = Redis::start().unwrap();
+    let policy = budget("all", 1000, "per = \"global\"") + &budget("own", 150, "");
+    let (nodes, upstream) = nodes::<3>(&policy, &["--redis", &redis.url()]).await;
+    flood(&nodes, 200).await;
+    assert_eq!(upstream.count(), 1000);
+    // Requests share calls, and refusals are remembered.
+    assert!(metric(&nodes[0], "store_calls_total", "redis").await < 2000);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn three_nodes_on_postgres_admit_exactly_a_durable_limit() {
+    let postgres = Postgres::start().unwrap();
+    let policy = budget("all", 1000, "per = \"global\"\ndurable = true");
+    let (nodes, upstream) = nodes::<3>(&policy, &["--database", &postgres.fresh_database().unwrap()]).await;
+    flood(&nodes, 200).await;
+    assert_eq!(upstream.count(), 1000);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn a_cluster_never_admits_more_and_gives_back_across_slots() {
+    let cluster = RedisCluster::start().unwrap();
+    let policy = budget("all", 1000, "per = \"global\"") + &budget("own", 12, "");
+    let (nodes, upstream) = nodes::<3>(&policy, &["--redis", &cluster.url()]).await;
+    flood(&nodes, 200).await;
+    assert!((950..=1000).contains(&upstream.count()), "{}", upstream.count());
+
+    nodes[0].cli(&["reset", "--all"]).await;
+    until("fresh counts", async || nodes[0].get("/").caller("192.0.2.1").await.status == 200).await;
+    for _ in 1..12 {
+        nodes[0].get("/").caller("192.0.2.1").await.assert_status(200);
+    }
+    nodes[0].get("/").caller("192.0.2.1").await.assert_refused_by("own");
+    assert_eq!(nodes[0].get("/").caller("192.0.2.2").await.remaining("all"), 1000 - 13);
+    assert!(cluster.nodes.iter().all(|node| !node.call(&["KEYS", "*count*"]).unwrap().contains('{')));
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn two_nodes_share_a_small_limit_and_its_refunds_and_slots() {
+    let redis = Redis::start().unwrap();
+    let policy = [
+        "headers = [\"ietf\", \"x-ratelimit\"]\n".to_owned(),
+        budget("api", 5, "match = [\"/\"]\nper = \"global\""),
+        budget("login", 1, "match = [\"/login\"]\ncount = \"failures\""),
+        budget("slots", 1, "match = [\"/slow\"]\nalgorithm = \"concurrent\""),
+        budget("tokens", 10, "match = [\"/chat\"]\ncost = { response_header = \"x-cost\" }"),
+    ];
+    let (nodes, upstream) = nodes::<2>(&policy.concat(), &["--redis", &redis.url()]).await;
+    let answers = join_all((0..100).map(async |number| {
+        let mut connection = nodes[number % 2].connect(Protocol::Http1).await;
+        for _ in 0..10 {
+            assert_eq!(connection.send(nodes[number % 2].get("/")).await.header(BACKEND), Some("redis"));
+        }
+    }));
+    answers.await;
+    assert_eq!(upstream.count(), 5);
+
+    for turn in 0..20 {
+        nodes[turn % 2].get("/login").await.assert_status(200);
+    }
+    nodes[0].get("/login").answered(401).await.assert_status(401);
+    nodes[1].get("/login").await.assert_refused_by("login");
+
+    nodes[0].get("/chat").answered_with("x-cost", "25").await.assert_status(200);
+    nodes[1].get("/chat").await.assert_refused_by("tokens");
+
+    let count = upstream.count();
+    let held = nodes[0].get("/slow").held().spawn();
+    upstream.reached(count + 1).await;
+    nodes[1].get("/slow").await.assert_refused_by("slots");
+    upstream.release();
+    held.await.unwrap().assert_status(200);
+    until("the slot", async || nodes[1].get("/slow").await.status == 200).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and PostgreSQL"]
+async fn usage_and_resets_cover_every_store_and_node() {
+    let (redis, postgres) = (Redis::start().unwrap(), Postgres::start().unwrap());
+    let policy = budget("shared", 3, "") + &budget("kept", 2, "durable = true");
+    let flags = ["--redis", &redis.url(), "--database", &postgres.fresh_database().unwrap()];
+    let ([a, b], _upstream) = nodes(&policy, &flags).await;
+    let key = a.key("ada {x} *").await;
+    for status in [200, 200, 429] {
+        a.get("/").bearer(&key.secret).await.assert_status(status);
+    }
+    let usage = b.cli(&["usage", "ada {x} *", "--json"]).await.replace([' ', '\n'], "");
+    assert_eq!(usage.matches("\"used\":2").count(), 2, "{usage}");
+
+    b.cli(&["reset", "ada {x} *"]).await;
+    until("the reset", async || a.get("/").bearer(&key.secret).await.status == 200).await;
+    until("the key", async || b.get("/").bearer(&key.secret).await.status == 200).await;
+    b.get("/").bearer(&key.secret).await.assert_refused_by("kept");
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn every_key_expires_and_no_refusal_is_stray() {
+    let redis = Redis::start().unwrap();
+    let budget = |algorithm| {
+        format!("[budget.{algorithm}]\nalgorithm = \"{algorithm}\"\nlimit = 500\nwindow = \"1s\"\n")
+    };
+    let policy = ["rolling", "fixed", "calendar", "bucket", "concurrent"].map(budget).concat();
+    let (mut nodes, _upstream) =
+        nodes::<2>(&policy, &["--redis", &redis.url(), "--redis-prefix", "own:"]).await;
+    for _ in 0..30 {
+        let call = |number: usize| nodes[number % 2].get("/").caller(&format!("192.0.2.{}", number / 4));
+        for answer in join_all((0..12).map(|number| call(number).into_future())).await {
+            answer.assert_status(200);
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(80)).await;
+    }
+    assert_eq!(redis.call(&["KEYS", "own:count/*"]).unwrap().lines().count(), 3);
+    join_all(nodes.iter_mut().map(Gateway::stop)).await;
+    until("the keys to expire", async || redis.call(&["KEYS", "*"]).unwrap().is_empty()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn nodes_on_one_redis_must_share_the_database_that_they_use() {
+    let redis = Redis::start().unwrap();
+    let setup = || Setup::new(&budget("kept", 1, "durable = true")).flags(&["--redis", &redis.url()]);
+    let (mut first, _upstream) = setup().serve().await;
+    assert_mentions(&setup().error().await, &["different database", "--database"]);
+    setup().flags(&["--redis-prefix", "other:"]).serve().await;
+    first.stop().await;
+    setup().serve().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn tls_and_passwords_are_checked_and_never_shown() {
+    let (redis, url, certificate) = Redis::with_tls().unwrap();
+    redis.call(&["CONFIG", "SET", "maxmemory-policy", "volatile-lru"]).unwrap();
+    let setup =
+        |url: &str| Setup::new(&budget("api", 9, "")).flags(&["--redis", url, "--store-timeout", "15s"]);
+    let trusting = |url| setup(url).variable("SSL_CERT_FILE", certificate.to_str().unwrap());
+    let (gateway, _upstream) = trusting(&url).serve().await;
+    assert_eq!(gateway.get("/").await.header(BACKEND), None);
+    assert_mentions(&gateway.logged("may evict").await, &["volatile-lru", "noeviction"]);
+
+    let wrong_password = url.replace(Redis::PASSWORD, "scratch-mistake");
+    for (setup, cause) in [(setup(&url), "certificate"), (trusting(&wrong_password), "uthentication")] {
+        let (gateway, _upstream) = setup.serve().await;
+        assert_eq!(gateway.get("/").await.assert_status(200).header(BACKEND), Some("memory"));
+        assert_mentions(&gateway.logged("store unavailable").await, &[cause]);
+        assert!(!gateway.log().contains("scratch-"));
+    }
+}
+
+#[tokio::test]
+async fn a_malformed_url_stops_the_start_without_its_password() {
+    let url = "redis://:hunter2/x@127.0.0.1";
+    let error = Setup::without_policy().flags(&["--redis", url]).error().await;
+    assert!(error.contains("percent-encoded") && !error.contains("hunter2"), "{error}");
+    let help =
+        crate::support::Scratch::new().command(&["serve", "--help"]).env("QUOTAGATE_REDIS", url).output();
+    let help = String::from_utf8(help.unwrap().stdout).unwrap();
+    assert!(help.contains("QUOTAGATE_REDIS") && !help.contains("hunter2"));
+}

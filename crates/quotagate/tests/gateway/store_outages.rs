@@ -1,0 +1,215 @@
+//! No failure of a store opens the API or closes it.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use quotagate_servers::{Postgres, Redis, RedisSentinels};
+use tokio::time::sleep;
+
+use crate::shared_counts::{metric, nodes};
+use crate::support::{Gateway, Setup, budget, until};
+
+const LIMIT: usize = 10;
+const WAY_BACK: Duration = Duration::from_secs(5);
+
+fn policy(more: &str) -> String {
+    budget("tight", LIMIT as u64, &format!("match = [\"/tight\"]\n{more}"))
+        + &budget("roomy", 1_000_000, &format!("match = [\"/\"]\n{more}"))
+}
+
+async fn has_fallen_back(node: &Gateway) -> bool {
+    node.get("/").await.assert_status(200).header("x-ratelimit-backend") == Some("memory")
+}
+
+/// Two nodes under steady load, of which one caller is far over its limit and another far under.
+struct Load<'a> {
+    nodes: &'a [Gateway; 2],
+    store: &'a str,
+    round: Cell<u8>,
+    passed: Cell<usize>,
+}
+
+impl<'a> Load<'a> {
+    fn new(nodes: &'a [Gateway; 2], store: &'a str) -> Self {
+        Self { nodes, store, round: 0.into(), passed: 0.into() }
+    }
+
+    /// Sends a few requests, and says of how many nodes memory did the counting.
+    async fn step(&self) -> usize {
+        let mut fallen_back = 0;
+        for node in self.nodes {
+            let status = node.get("/tight").caller(&format!("192.0.2.{}", self.round.get())).await.status;
+            assert!(matches!(status, 200 | 429));
+            self.passed.set(self.passed.get() + usize::from(status == 200));
+            fallen_back += usize::from(has_fallen_back(node).await);
+        }
+        assert!(self.passed.get() <= 2 * LIMIT, "two nodes allowed more than two budgets");
+        fallen_back
+    }
+
+    /// Begins with a caller who has spent a little.
+    async fn begin(&self) {
+        self.round.set(self.round.get() + 1);
+        self.passed.set(0);
+        until("the store", async || self.step().await == 0).await;
+    }
+
+    async fn go_through_outage(&self) {
+        until("the fallback", async || self.step().await == 2).await;
+        for _ in 0..2 * LIMIT {
+            self.step().await;
+        }
+        assert!(self.passed.get() >= LIMIT, "an unspent budget was refused");
+        for node in self.nodes {
+            assert_eq!(metric(node, "store_up", self.store).await, 0);
+            assert!(metric(node, "store_fallbacks_total", self.store).await > 0);
+            node.logged("store unavailable: counting in memory").await;
+        }
+    }
+
+    async fn come_back(&self) {
+        let returned = Instant::now();
+        until("the way back", async || self.step().await == 0).await;
+        assert!(returned.elapsed() < WAY_BACK);
+        for node in self.nodes {
+            node.logged("store is back").await;
+        }
+        // The nodes count together again.
+        let caller = format!("198.51.100.{}", self.round.get());
+        until("a shared count", async || {
+            let first = self.nodes[0].get("/").caller(&caller).await.remaining("roomy");
+            self.nodes[1].get("/").caller(&caller).await.remaining("roomy") == first - 1
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn redis_is_absent_killed_frozen_read_only_and_full() {
+    let mut redis = Redis::start().unwrap();
+    redis.stop().unwrap();
+    let (nodes, _upstream) = nodes(&policy(""), &["--redis", &redis.url(), "--store-timeout", "100ms"]).await;
+    let load = Load::new(&nodes, "redis");
+    load.go_through_outage().await;
+    redis.start_again().unwrap();
+    load.come_back().await;
+
+    let primary = Redis::start().unwrap();
+    let primary_port = primary.url().rsplit(':').next().unwrap().to_owned();
+    type Change<'a> = &'a dyn Fn(&mut Redis) -> std::io::Result<()>;
+    let call = |redis: &Redis, words: &[&str]| redis.call(words).map(|answer| assert_eq!(answer, "OK"));
+    let faults: [[Change; 2]; 4] = [
+        [&Redis::stop, &Redis::start_again],
+        [&|redis| redis.freeze(), &|redis| redis.thaw()],
+        [&|redis| call(redis, &["REPLICAOF", "127.0.0.1", &primary_port]), &|redis| {
+            call(redis, &["REPLICAOF", "NO", "ONE"])
+        }],
+        [&|redis| call(redis, &["CONFIG", "SET", "maxmemory", "1"]), &|redis| {
+            call(redis, &["CONFIG", "SET", "maxmemory", "0"])
+        }],
+    ];
+    for [fail, mend] in faults {
+        load.begin().await;
+        fail(&mut redis).unwrap();
+        load.go_through_outage().await;
+        mend(&mut redis).unwrap();
+        load.come_back().await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn no_charge_is_counted_twice() {
+    let redis = Redis::start().unwrap();
+    let ([node], _upstream) =
+        nodes(&budget("api", 100, ""), &["--redis", &redis.url(), "--store-timeout", "500ms"]).await;
+    assert_eq!(node.get("/").await.remaining("api"), 99);
+    redis.call(&["SCRIPT", "FLUSH"]).unwrap();
+    let answer = node.get("/").await;
+    assert_eq!((answer.remaining("api"), answer.header("x-ratelimit-backend")), (98, None));
+
+    // The call that the frozen server has been sent runs when it thaws.
+    redis.freeze().unwrap();
+    assert!(has_fallen_back(&node).await);
+    redis.thaw().unwrap();
+    until("the way back", async || metric(&node, "store_up", "redis").await == 1).await;
+    assert_eq!(node.get("/").await.remaining("api"), 96);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn counting_follows_a_failover() {
+    let mut group = RedisSentinels::start().unwrap();
+    let (nodes, _upstream) = nodes(&policy(""), &["--redis", &group.url(), "--store-timeout", "100ms"]).await;
+    let load = Load::new(&nodes, "redis");
+    load.begin().await;
+    group.primary.stop().unwrap();
+    load.go_through_outage().await;
+    until("the failover", async || {
+        load.step().await;
+        sleep(Duration::from_millis(50)).await;
+        group.replica.call(&["ROLE"]).unwrap().starts_with("master")
+    })
+    .await;
+    load.come_back().await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn durable_budgets_fall_back_and_catch_up() {
+    let mut postgres = Postgres::start().unwrap();
+    let flags = ["--database", &postgres.fresh_database().unwrap(), "--store-timeout", "500ms"];
+    let (nodes, _upstream) = nodes(&policy("durable = true"), &flags).await;
+    let load = Load::new(&nodes, "database");
+    load.begin().await;
+    postgres.stop().unwrap();
+    load.go_through_outage().await;
+    for _ in 0..LIMIT {
+        nodes[0].get("/tight").caller("203.0.113.1").await.assert_status(200);
+    }
+    postgres.start_again().unwrap();
+    load.come_back().await;
+    nodes[1].get("/tight").caller("203.0.113.1").await.assert_refused_by("tight");
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn a_durable_budget_is_still_spent_after_a_crash_with_redis_down() {
+    let mut redis = Redis::start().unwrap();
+    let policy = budget("kept", 2, "durable = true") + &budget("shared", 100, "");
+    let ([gateway], _upstream) = nodes(&policy, &["--redis", &redis.url()]).await;
+    gateway.get("/").await.assert_status(200);
+    redis.stop().unwrap();
+    gateway.get("/").await.assert_status(200);
+    gateway.restart().await.get("/").await.assert_refused_by("kept");
+}
+
+#[tokio::test]
+async fn a_restart_keeps_a_week_and_sets_a_damaged_file_aside() {
+    let (mut gateway, _upstream) = Setup::new("[budget.week]\nlimit = 3\nwindow = \"7d\"").serve().await;
+    for remaining in [2, 1] {
+        let answer = gateway.get("/").await;
+        assert_eq!(answer.remaining("week"), remaining);
+        assert!((604_700..=604_800).contains(&answer.parameter("ratelimit", "week", "t")));
+        gateway.stop().await;
+        gateway = gateway.restart().await;
+    }
+    gateway.stop().await;
+    gateway.scratch.write("data/counts", "not counts");
+    let gateway = gateway.restart().await;
+    gateway.logged("counts.damaged").await;
+    assert_eq!(gateway.get("/").await.remaining("week"), 2);
+    assert_eq!(std::fs::read_to_string(gateway.scratch.path("data/counts.damaged")).unwrap(), "not counts");
+}
+
+#[tokio::test]
+async fn a_crash_does_not_bring_back_counts_that_were_reset() {
+    let (mut gateway, _upstream) = Setup::new(&budget("api", 1, "")).serve().await;
+    gateway.get("/").await.assert_status(200);
+    gateway.stop().await;
+    let gateway = gateway.restart().await;
+    gateway.get("/").await.assert_refused_by("api");
+    gateway.cli(&["reset", "--all"]).await;
+    gateway.restart().await.get("/").await.assert_status(200);
+}
