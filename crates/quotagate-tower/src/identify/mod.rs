@@ -43,6 +43,7 @@ pub(crate) struct RefusedCheck {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Proof {
     None,
+    #[cfg_attr(not(feature = "sql"), allow(dead_code))]
     Key,
     Jwt,
     Verify,
@@ -55,6 +56,7 @@ enum Finding {
     Valid(Arc<Profile>),
     Wrong(&'static str),
     Unavailable,
+    #[cfg_attr(not(feature = "identity"), allow(dead_code))]
     Unchecked(Arc<RefusedCheck>),
 }
 

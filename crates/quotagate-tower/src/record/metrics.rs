@@ -104,7 +104,7 @@ impl Metrics {
 
     fn encode_durations(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
         let seconds = |micros: u64| micros as f64 / 1e6;
-        let bounds = BOUNDS_US.map(seconds).into_iter().chain([f64::MAX]).enumerate();
+        let bounds = BOUNDS_US.map(seconds).into_iter().chain([f64::INFINITY]).enumerate();
         let buckets: Vec<_> =
             bounds.map(|(at, bound)| (bound, self.sum(|counts| &counts.buckets[at]))).collect();
         let (total, count) =

@@ -5,6 +5,7 @@ mod support;
 
 mod addresses;
 mod admin_keys;
+mod callers;
 mod commands;
 mod cors;
 mod counting;

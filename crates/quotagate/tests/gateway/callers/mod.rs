@@ -1,0 +1,59 @@
+//! Who is calling: keys, the application's own sign-in, and what is recorded of them.
+
+mod jwt;
+mod keys;
+mod office_app;
+mod own_routes;
+mod records;
+mod trusted_header;
+mod verify;
+
+use http::{Request, Response};
+use hyper::body::Incoming;
+use serde_json::json;
+
+use crate::support::*;
+
+/// An application whose `/api/whoami` knows the token or `sign_in` cookie `user-NAME`, takes
+/// `json-OBJECT` for that object, and fails on `broken`. Elsewhere it answers as a call asks.
+async fn application() -> Upstream {
+    Upstream::answering(async |request: Request<Incoming>| {
+        let field = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
+        let cookie = || field("cookie")?.split("; ").find_map(|pair| pair.split_once('=')).map(|pair| pair.1);
+        let credential =
+            field("authorization").map(|line| line.trim_start_matches("Bearer ")).or_else(cookie);
+        let (status, body) = match credential.unwrap_or_default().split_once('-') {
+            _ if request.uri() != "/api/whoami" => (field("x-test-status").unwrap_or("200"), "ok".into()),
+            Some(("user", name)) => ("200", json!({ "user": name }).to_string()),
+            Some(("json", object)) => ("200", object.into()),
+            Some(("broken", _)) => ("500", String::new()),
+            _ => ("401", String::new()),
+        };
+        Response::builder().status(status).body(full(body)).unwrap()
+    })
+    .await
+}
+
+/// A gateway that trusts the test as its proxy, in front of an [`application`].
+async fn serve_application(policy: &str) -> (Gateway, Upstream) {
+    let upstream = application().await;
+    (Setup::new(policy).flags(&["--trust-proxy", "loopback"]).start(&upstream.url()).await, upstream)
+}
+
+const VERIFY: &str = "[identity.verify]\nurl = \"/api/whoami\"\nheaders = [\"Authorization\", \"X-Token\"]\ncookies = [\"sign_in\"]\n";
+
+fn route(pattern: &str, more: &str) -> String {
+    format!("[[route]]\nmatch = {pattern:?}\n{more}\n")
+}
+
+/// The figure of `budget` that an answer shows.
+fn figure(answer: &Answer, budget: &str) -> i64 {
+    answer.parameter("ratelimit-policy", budget, "q")
+}
+
+/// The user, key, roles and scopes that the upstream was last told.
+fn introduced(upstream: &Upstream) -> [String; 4] {
+    let seen = upstream.last();
+    ["user", "key", "roles", "scopes"]
+        .map(|fact| seen.header(&format!("quotagate-{fact}")).unwrap_or_default().into())
+}
