@@ -9,6 +9,7 @@ mod admin_input;
 mod admin_keys;
 mod admin_usage;
 mod audit_log;
+mod callers;
 mod commands;
 mod cors;
 mod counting;
