@@ -185,7 +185,7 @@ async fn tls_and_passwords_are_checked_and_never_shown() {
     assert_mentions(&gateway.logged("may evict").await, &["volatile-lru", "noeviction"]);
 
     let wrong_password = url.replace(Redis::PASSWORD, "scratch-mistake");
-    for (setup, cause) in [(setup(&url), "certificate"), (trusting(&wrong_password), "uthentication")] {
+    for (setup, cause) in [(setup(&url), "certificate"), (trusting(&wrong_password), "WRONGPASS")] {
         let (gateway, _upstream) = setup.serve().await;
         assert_eq!(gateway.get("/").await.assert_status(200).header(BACKEND), Some("memory"));
         assert_mentions(&gateway.logged("store unavailable").await, &[cause]);
