@@ -28,6 +28,7 @@ mod counting;
 mod matching;
 mod plan;
 mod policy;
+mod settlement;
 mod subject;
 mod time;
 mod usage;
@@ -35,7 +36,7 @@ mod usage;
 pub use address::{FORWARDED_FOR, Origin, TrustedProxies};
 pub use answer::{Backend, Problem, Verdict};
 pub use counting::{Algorithm, Calendar, Counters, CountersUsage};
-pub use matching::{Facts, Matched, same_field_name};
+pub use matching::{Facts, Matched, outline, same_field_name};
 pub use plan::{Caller, Claim, Mode, Party, Plan};
 pub use policy::{
     Auth, Budget, Cost, Count, Per, Policy, PolicyErrors, Rate, Source, WhenSpent, Who, json_schema,

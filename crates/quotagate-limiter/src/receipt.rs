@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
-use quotagate_core::{Algorithm, Budget, Claim, Cost, Count, Mode, Per, Plan, Policy, Verdict};
+use quotagate_core::{Budget, Claim, Cost, Mode, Plan, Policy, Verdict};
 
 use crate::limiter::Limiter;
 
@@ -20,11 +20,7 @@ struct Open {
 impl Receipt {
     #[inline]
     pub(crate) fn of(limiter: &Limiter, policy: &Arc<Policy>, plan: &Plan) -> Option<Self> {
-        let is_open = |budget: &Budget| {
-            awaits_upstream(budget)
-                || matches!(budget.count, Count::Failures(_))
-                || budget.per.intersects(Per::ITEM)
-        };
+        let is_open = |budget: &Budget| awaits_upstream(budget) || budget.depends_on_status();
         (any_charged(policy, plan, is_open) && plan.verdict() == Verdict::Pass).then(|| {
             Self(Box::new(Open { limiter: limiter.clone(), policy: Arc::clone(policy), plan: plan.clone() }))
         })
@@ -39,7 +35,7 @@ impl Receipt {
     /// Settles what the head of the upstream's answer decides: refunds, and costs in its fields.
     pub fn answered(&mut self, status: StatusCode, headers: &HeaderMap) {
         let Open { limiter, policy, plan } = &mut *self.0;
-        limiter.refund(policy, plan, |claim| is_given_back(policy.budget_of(claim), status));
+        limiter.refund(policy, plan, |claim| policy.budget_of(claim).gives_back(status.as_u16()));
 
         let rest = |claim: &Claim| match &policy.budget_of(claim).cost {
             Cost::ResponseHeader(name) if claim.granted > 0 => {
@@ -63,8 +59,8 @@ impl Receipt {
 impl Drop for Open {
     fn drop(&mut self) {
         let Self { limiter, policy, plan } = self;
-        if any_charged(policy, plan, holds_slot) {
-            limiter.refund(policy, plan, |claim| holds_slot(policy.budget_of(claim)));
+        if any_charged(policy, plan, Budget::holds_slot) {
+            limiter.refund(policy, plan, |claim| policy.budget_of(claim).holds_slot());
         }
     }
 }
@@ -74,24 +70,8 @@ fn any_charged(policy: &Policy, plan: &Plan, test: impl Fn(&Budget) -> bool) -> 
     plan.claims.iter().any(|claim| claim.granted > 0 && test(policy.budget_of(claim)))
 }
 
-fn holds_slot(budget: &Budget) -> bool {
-    matches!(budget.algorithm, Algorithm::Concurrent)
-}
-
 fn awaits_upstream(budget: &Budget) -> bool {
-    holds_slot(budget) || matches!(budget.cost, Cost::ResponseHeader(_))
-}
-
-fn is_given_back(budget: &Budget, status: StatusCode) -> bool {
-    match &budget.count {
-        // Counting an item's 401s is the very purpose of a `failures` budget on it.
-        Count::Failures(success) => success.iter().any(|statuses| statuses.contains(&status.as_u16())),
-        _ => {
-            budget.per.intersects(Per::ITEM)
-                && !holds_slot(budget)
-                && matches!(status.as_u16(), 401 | 403 | 404)
-        }
-    }
+    budget.holds_slot() || matches!(budget.cost, Cost::ResponseHeader(_))
 }
 
 /// A fraction is rounded up.

@@ -5,6 +5,7 @@
 
 mod conditions;
 mod facts;
+pub mod outline;
 mod pattern;
 mod readings;
 mod trie;

@@ -1,0 +1,187 @@
+//! A read-only view of a policy's patterns and routes, and of why a request meets them. It is for
+//! tools that describe a policy: nothing here decides a request.
+
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use super::readings::{Methods, Readings};
+use super::{Conditions, Entry, Facts, Owner, Pattern, Scope};
+use crate::policy::{Auth, Budget, Policy, Route};
+use crate::time::Micros;
+
+/// The requests that a budget or route is for.
+#[derive(Clone, Debug)]
+pub struct Reach<'a> {
+    /// Its `match`; `None` is every request.
+    pub patterns: Option<Vec<&'a str>>,
+    /// Its `except`.
+    pub except: Vec<&'a str>,
+    /// The hosts that it is narrowed to, as a policy writes them.
+    pub hosts: Vec<String>,
+    /// The networks that it is narrowed to.
+    pub addresses: &'a [IpNet],
+    /// The networks that it leaves out.
+    pub except_addresses: &'a [IpNet],
+    /// Two query parameters, and the span between them above which it applies.
+    pub query_span: Option<(&'a str, &'a str, Micros)>,
+}
+
+/// What a `[[route]]` says.
+#[derive(Clone, Debug)]
+pub struct RouteOutline<'a> {
+    /// The requests that it is for.
+    pub reach: Reach<'a>,
+    /// Its `auth`.
+    pub auth: Option<Auth>,
+    /// Its `scopes`.
+    pub scopes: &'a [String],
+    /// Its `timeout`.
+    pub timeout: Option<Duration>,
+}
+
+/// How a request stands to one budget or route.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Finding<'a> {
+    /// The pattern that matches, or that only the method keeps from matching.
+    pub pattern: Option<&'a str>,
+    /// Whether it takes another reading of the request to match that pattern.
+    pub other_reading: bool,
+    /// The `except` pattern that some reading matches. It holds only if `miss` says so.
+    pub except: Option<&'a str>,
+    /// Why it does not apply, if it does not.
+    pub miss: Option<Miss>,
+}
+
+/// What keeps a budget or route from applying.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Miss {
+    /// No pattern has this path.
+    Path,
+    /// A pattern has the path, for other methods.
+    Method,
+    /// An `except` matches as sent.
+    Except,
+    /// It is for other hosts.
+    Host,
+    /// It is for other networks.
+    Address,
+    /// The query's span is too short.
+    QuerySpan,
+}
+
+/// How a request stands to every part of a policy.
+#[derive(Clone, Debug)]
+pub struct Findings<'a> {
+    /// The `exempt` pattern that some reading matches. [`Matched::exempt`](super::Matched::exempt) says
+    /// whether it holds.
+    pub exempt: Option<&'a str>,
+    /// In the order of [`Policy::budgets`], without the default budget.
+    pub budgets: Vec<Finding<'a>>,
+    /// In the order of [`Policy::route_outlines`].
+    pub routes: Vec<Finding<'a>>,
+}
+
+impl Scope {
+    fn reach(&self) -> Reach<'_> {
+        fn texts(patterns: &[Pattern]) -> Vec<&str> {
+            patterns.iter().map(|pattern| pattern.text.as_str()).collect()
+        }
+        let Conditions { hosts, addresses, except_addresses, query_span } = &self.conditions;
+        let written = |host: &String| if host.starts_with('.') { format!("*{host}") } else { host.clone() };
+        Reach {
+            patterns: self.patterns.as_deref().map(texts),
+            except: texts(&self.except),
+            hosts: hosts.iter().map(written).collect(),
+            addresses,
+            except_addresses,
+            query_span: query_span.as_ref().map(|span| (span.from.as_str(), span.to.as_str(), span.over)),
+        }
+    }
+
+    /// The first of its conditions that does not hold.
+    fn unmet_condition(&self, facts: &Facts) -> Option<Miss> {
+        let all = self.conditions.clone();
+        let hosts = Conditions { hosts: all.hosts.clone(), ..Conditions::default() };
+        let but_span = Conditions { query_span: None, ..all.clone() };
+        let steps = [(hosts, Miss::Host), (but_span, Miss::Address), (all, Miss::QuerySpan)];
+        steps.into_iter().find(|(conditions, _)| !conditions.hold(facts)).map(|(_, miss)| miss)
+    }
+}
+
+impl Budget {
+    /// The requests that it is for.
+    pub fn reach(&self) -> Reach<'_> {
+        self.scope.reach()
+    }
+
+    /// What the names of its `x-ratelimit` fields end in.
+    pub fn header_suffix(&self) -> Option<&str> {
+        self.header_suffix.as_deref()
+    }
+}
+
+impl Policy {
+    /// The length of the prefix by which IPv6 addresses share a counter.
+    pub fn ipv6_prefix(&self) -> u8 {
+        self.ipv6_prefix
+    }
+
+    /// The routes in the file's order.
+    pub fn route_outlines(&self) -> Vec<RouteOutline<'_>> {
+        // Every field is named, so that a new one cannot be left out of `explain` and `docs` unnoticed.
+        fn outline(Route { scope, auth, scopes, timeout }: &Route) -> RouteOutline<'_> {
+            RouteOutline { reach: scope.reach(), auth: *auth, scopes, timeout: *timeout }
+        }
+        self.routes.iter().map(outline).collect()
+    }
+
+    /// The reasons behind [`Policy::classify`].
+    pub fn findings(&self, facts: &Facts) -> Findings<'_> {
+        let readings = Readings::of(facts);
+        let mut ids = Vec::new();
+        for path in &readings.paths {
+            self.matcher.trie.search(path, &mut |id| ids.push(id));
+        }
+        ids.sort_unstable();
+        let as_sent = |entry: &Entry| {
+            entry.pattern.methods.intersects(Methods::of(facts.method))
+                && entry.pattern.matches_as_sent(facts.path)
+        };
+        let takes_method = |entry: &&Entry| entry.pattern.methods.intersects(readings.methods);
+        // Of an owner's patterns that have the path, the one that fits best.
+        let closest = |owner, relaxes| {
+            let entries = ids.iter().map(|&id| &self.matcher.entries[id as usize]);
+            let own = entries.filter(|entry| entry.owner == owner && entry.relaxes == relaxes);
+            own.min_by_key(|entry| (!takes_method(entry), !as_sent(entry)))
+        };
+        let finding = |(scope, owner): (&Scope, Owner)| {
+            let (entry, except) = (closest(owner, false), closest(owner, true).filter(takes_method));
+            let miss = match entry {
+                None if scope.patterns.is_some() => Some(Miss::Path),
+                Some(entry) if !takes_method(&entry) => Some(Miss::Method),
+                _ if !readings.disguised && except.is_some_and(as_sent) => Some(Miss::Except),
+                _ => scope.unmet_condition(facts),
+            };
+            Finding {
+                pattern: entry.map(Entry::text),
+                other_reading: entry.filter(takes_method).is_some_and(|entry| !as_sent(entry)),
+                except: except.map(Entry::text),
+                miss,
+            }
+        };
+        let budgets = self.budgets.iter().map(|budget| &budget.scope);
+        let routes = self.routes.iter().map(|route| &route.scope);
+        Findings {
+            exempt: closest(Owner::Exempt, true).filter(takes_method).map(Entry::text),
+            budgets: budgets.zip((0..self.default_budget()).map(Owner::Budget)).map(finding).collect(),
+            routes: routes.zip((0..).map(Owner::Route)).map(finding).collect(),
+        }
+    }
+}
+
+impl Entry {
+    fn text(&self) -> &str {
+        &self.pattern.text
+    }
+}
