@@ -4,6 +4,7 @@
 mod support;
 
 mod addresses;
+mod client;
 mod commands;
 mod cors;
 mod counting;

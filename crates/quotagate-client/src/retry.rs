@@ -1,0 +1,112 @@
+//! The middleware.
+
+use std::fmt;
+use std::time::Duration;
+
+use http::{Extensions, StatusCode};
+use reqwest::{Client, Request, Response};
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Error, Middleware, Next};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::wait::wait_and_jitter;
+
+/// Repeats a request after 429, 500 and 503: by default up to 10 times within 5 minutes.
+///
+/// When it gives up, the caller gets the last answer, and [`retry_after`](crate::retry_after) reads
+/// the wait from it. A request with a streamed body is sent once.
+#[derive(Clone, Copy, Debug)]
+pub struct Retry {
+    retries: u32,
+    deadline: Duration,
+}
+
+/// Marks a POST or PATCH that does no harm if it runs twice: `.with_extension(SafeToRepeat)`.
+#[derive(Clone, Copy, Debug)]
+pub struct SafeToRepeat;
+
+/// The deadline passed while an attempt was under way. The server may still have carried it out.
+#[derive(Clone, Copy, Debug)]
+pub struct DeadlineExceeded(Duration);
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self { retries: 10, deadline: Duration::from_secs(300) }
+    }
+}
+
+impl Retry {
+    /// Sends each request once. The deadline still holds.
+    pub fn off() -> Self {
+        Self::default().retries(0)
+    }
+
+    /// The most attempts after the first.
+    #[must_use]
+    pub fn retries(self, retries: u32) -> Self {
+        Self { retries, ..self }
+    }
+
+    /// The time for all attempts and waits together, up to the head of the last answer.
+    #[must_use]
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline, ..self }
+    }
+
+    /// A client with this as its only middleware.
+    pub fn around(self, client: Client) -> ClientWithMiddleware {
+        ClientBuilder::new(client).with(self).build()
+    }
+}
+
+#[async_trait::async_trait]
+impl Middleware for Retry {
+    async fn handle(
+        &self,
+        mut request: Request,
+        extensions: &mut Extensions,
+        next: Next<'_>,
+    ) -> Result<Response, Error> {
+        let started = Instant::now();
+        let time_left = || self.deadline.saturating_sub(started.elapsed());
+        let harmless = request.method().is_idempotent()
+            || request.headers().get("idempotency-key").is_some_and(|key| !key.is_empty())
+            || extensions.get::<SafeToRepeat>().is_some();
+        let mut retries = 0;
+        loop {
+            let spare = if retries < self.retries { request.try_clone() } else { None };
+            let attempt = timeout(time_left(), next.clone().run(request, extensions));
+            let answer = attempt.await.map_err(|_| Error::middleware(DeadlineExceeded(self.deadline)))??;
+            let worth_repeating = match answer.status() {
+                // A refused request has not run.
+                StatusCode::TOO_MANY_REQUESTS => true,
+                StatusCode::INTERNAL_SERVER_ERROR | StatusCode::SERVICE_UNAVAILABLE => harmless,
+                _ => false,
+            };
+            let Some(spare) = spare.filter(|_| worth_repeating) else { return Ok(answer) };
+            let (wait, jitter) = wait_and_jitter(&answer, retries);
+            let slack = time_left().saturating_sub(wait);
+            if slack.is_zero() {
+                return Ok(answer);
+            }
+            drop(answer);
+            // Jitter must leave the next attempt some time.
+            sleep(wait + jitter.min(slack / 2).mul_f64(fastrand::f64())).await;
+            (request, retries) = (spare, retries + 1);
+        }
+    }
+}
+
+impl DeadlineExceeded {
+    /// Whether a call failed for this reason.
+    pub fn caused(error: &Error) -> bool {
+        matches!(error, Error::Middleware(error) if error.is::<Self>())
+    }
+}
+
+impl fmt::Display for DeadlineExceeded {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "no answer within the deadline of {:?}", self.0)
+    }
+}
+
+impl std::error::Error for DeadlineExceeded {}
