@@ -4,6 +4,7 @@
 mod support;
 
 mod addresses;
+mod admin_keys;
 mod client;
 mod commands;
 mod cors;
