@@ -4,6 +4,7 @@ pub(crate) mod library;
 mod many_budgets;
 mod proxy;
 mod refusal;
+mod replay;
 
 use anyhow::Result;
 
@@ -25,4 +26,5 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         about: "A policy of 1,000 budgets beside a small one",
         run: many_budgets::run,
     },
+    Scenario { name: "replay", about: "A log of 10,000,000 lines replayed", run: replay::run },
 ];

@@ -4,10 +4,14 @@ mod audit;
 mod check;
 mod client;
 mod demo;
+mod docs;
+mod explain;
 mod keys;
 mod moment;
+mod replay;
 mod serve;
 mod table;
+mod tuned;
 mod usage;
 mod users;
 
@@ -27,6 +31,12 @@ enum Command {
     Serve(serve::Serve),
     /// Check a policy, and list all of its errors
     Check(check::Check),
+    /// Say which budgets and routes apply to a request, and why
+    Explain(explain::Explain),
+    /// Run access logs through a policy, and say who would have been refused
+    Replay(replay::Replay),
+    /// Write the API's public "Rate limits" page in Markdown
+    Docs(docs::Docs),
     /// Create, list, revoke and rotate API keys
     Keys(Managed<keys::Keys>),
     /// Set and show users' roles, organisations and negotiated figures
@@ -70,6 +80,9 @@ pub(crate) fn run() -> ExitCode {
         Command::Demo(demo) => demo.run(),
         Command::Serve(serve) => serve.run(),
         Command::Check(check) => check.run(),
+        Command::Explain(explain) => explain.run(),
+        Command::Replay(replay) => replay.run(),
+        Command::Docs(docs) => docs.run(),
         Command::Keys(keys) => keys.target.run(async |admin| keys.command.run(admin, keys.json).await),
         Command::Users(users) => users.target.run(async |admin| users.command.run(admin, users.json).await),
         Command::Usage(usage) => usage.run(),

@@ -1,0 +1,166 @@
+//! The sections that show what a caller is told. Their examples are real: a caller is run into a limit.
+
+use http::HeaderMap;
+use http::header::CONTENT_TYPE;
+use quotagate_core::{Backend, Budget, Count, Counters, Facts, Mode, Now, Party, Plan, Policy, SECOND, Who};
+
+use crate::person::Person;
+use crate::table::Table;
+use crate::words::{code, list};
+
+/// A fixed moment, so that the same policy always gives the same page.
+const START: i64 = 1_767_268_800 * SECOND;
+const REQUEST_ID: &str = "019b796d-d600-7c3e-9a41-5f0e8b2d7c16";
+
+/// The fields that may appear, in the order in which they are shown.
+const FIELDS: [(&str, &str); 11] = [
+    ("Content-Type", ""),
+    ("Retry-After", ""),
+    ("RateLimit-Policy", "Each limit that applies: its name, its quota `q`, and its window `w` in seconds"),
+    ("RateLimit", "For each of them, the quota `r` that remains, and the seconds `t` until more arrives"),
+    ("RateLimit-Limit", "The quota of the limit that has the least left"),
+    ("RateLimit-Remaining", "How much of it remains"),
+    ("RateLimit-Reset", "The seconds until more arrives"),
+    ("X-RateLimit-Limit", "The quota of the limit that has the least left"),
+    ("X-RateLimit-Remaining", "How much of it remains"),
+    ("X-RateLimit-Reset", "The Unix time, in seconds, at which more arrives"),
+    ("X-RateLimit-Backend", ""),
+];
+
+pub(super) fn sections(policy: &Policy, budgets: &[&Budget]) -> Vec<String> {
+    let Some(Examples { passed, refused, body }) = Examples::of(policy, budgets) else { return Vec::new() };
+    let explained = FIELDS.iter().filter(|(name, meaning)| !meaning.is_empty() && passed.contains_key(*name));
+    let mut rows: Vec<_> = explained.map(|(name, meaning)| vec![code(name), (*meaning).to_owned()]).collect();
+    for budget in budgets.iter().filter(|_| passed.contains_key("x-ratelimit-backend")) {
+        rows.extend(budget.header_suffix().map(|suffix| {
+            let names =
+                ["Limit", "Remaining", "Reset"].map(|part| code(format!("X-RateLimit-{part}-{suffix}")));
+            vec![
+                names.join(", "),
+                format!(
+                    "The quota, what remains, and the Unix time at which more arrives, for {} alone",
+                    code(&budget.name)
+                ),
+            ]
+        }));
+    }
+    vec![
+        "## Checking your quota".to_owned(),
+        "Responses say where you stand, so that you can slow down before you are refused.".to_owned(),
+        fenced(&format!("HTTP/1.1 200 OK\n{}", head(&passed))),
+        Table::new(&["Header", "Meaning"], rows).markdown(),
+        "## When you reach a limit".to_owned(),
+        "The request is not carried out, and you get a response like this:".to_owned(),
+        fenced(&format!("HTTP/1.1 429 Too Many Requests\n{}\n\n{body}", head(&refused))),
+        "## Retrying".to_owned(),
+        retrying(budgets),
+    ]
+}
+
+struct Examples {
+    passed: HeaderMap,
+    refused: HeaderMap,
+    body: String,
+}
+
+impl Examples {
+    fn of(policy: &Policy, budgets: &[&Budget]) -> Option<Self> {
+        let mut policy = policy.clone();
+        let counters = Counters::new(1 << 20);
+        counters.adopt(&mut policy);
+        let plan = budgets.iter().find_map(|budget| typical_plan(&policy, budget, budgets))?;
+        let charge = |mut plan: Plan, now| {
+            let mut headers = HeaderMap::new();
+            counters.charge(&policy, &mut plan, Now::at(now));
+            policy.write_limit_headers(&plan, Backend::Memory, Now::at(now), &mut headers);
+            (plan, headers)
+        };
+        let (first, passed) = charge(plan.clone(), START);
+
+        let mut rest = plan.clone();
+        let tightest = first.claims.iter().map(|claim| claim.remaining()).min()?;
+        for claim in &mut rest.claims {
+            (claim.cost, claim.mode) = (tightest, Mode::Overdraw);
+        }
+        charge(rest, START);
+        // A little later, unless quota has come back by then.
+        let pause = first.claims.iter().map(|claim| claim.reset).min()? / 4 / SECOND * SECOND;
+        let (spent, mut refused) = charge(plan, START + pause);
+
+        let refusal = policy.refusal(&spent, REQUEST_ID)?;
+        refused.insert(CONTENT_TYPE, refusal.headers().get(CONTENT_TYPE)?.clone());
+        let body = match serde_json::from_slice::<serde_json::Value>(refusal.body()) {
+            Ok(json) => format!("{json:#}"),
+            Err(_) => String::from_utf8_lossy(refusal.body()).into_owned(),
+        };
+        Some(Self { passed, refused, body })
+    }
+}
+
+/// The published claims of a request that `budget` is for, if they can refuse it.
+fn typical_plan(policy: &Policy, budget: &Budget, published: &[&Budget]) -> Option<Plan> {
+    let patterns = budget.reach().patterns.unwrap_or_else(|| vec!["/"]);
+    let (methods, path) = patterns.first()?.split_once(' ').unwrap_or(("GET", patterns[0]));
+    let facts = Facts::new(methods.split('|').next()?, path, Some([192, 0, 2, 1].into()));
+    let person = Person { user: "user", key: Some("key"), roles: &[] };
+    let party = if budget.who == Some(Who::Anonymous) { Party::Anonymous } else { Party::SignedIn(&person) };
+    let mut plan = policy.plan(&policy.classify(&facts), party);
+    plan.claims.retain(|claim| {
+        claim.can_refuse() && published.iter().any(|budget| budget.name == policy.budget_of(claim).name)
+    });
+    if plan.claims.is_empty() && budget.name == "default" {
+        plan = policy.usage_plan(party, facts.address, None);
+        plan.claims.retain(|claim| policy.budget_of(claim).name == budget.name);
+        plan.claims.iter_mut().for_each(|claim| claim.mode = Mode::Enforce);
+    }
+    (!plan.claims.is_empty()).then_some(plan)
+}
+
+fn head(headers: &HeaderMap) -> String {
+    let mut lines = Vec::new();
+    for (name, value) in headers.iter().filter(|(name, _)| *name != "x-ratelimit-backend") {
+        // The longest name that it starts with; what follows is a budget's suffix.
+        let starts = |(known, _): &(&str, &str)| name.as_str().starts_with(&known.to_ascii_lowercase());
+        let known = FIELDS
+            .iter()
+            .enumerate()
+            .filter(|(_, field)| starts(field))
+            .max_by_key(|(_, (known, _))| known.len());
+        let (position, known) = known.map_or((FIELDS.len(), ""), |(position, (known, _))| (position, known));
+        lines.push((
+            &name.as_str()[known.len()..],
+            position,
+            known,
+            String::from_utf8_lossy(value.as_bytes()),
+        ));
+    }
+    lines.sort();
+    lines
+        .iter()
+        .map(|(suffix, _, known, value)| format!("{known}{suffix}: {value}"))
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+fn fenced(text: &str) -> String {
+    let fence = "`".repeat(text.split(|c| c != '`').map(str::len).max().unwrap_or(0).max(2) + 1);
+    format!("{fence}http\n{}\n{fence}", text.trim_end())
+}
+
+fn retrying(budgets: &[&Budget]) -> String {
+    let attempts: Vec<_> = budgets
+        .iter()
+        .filter(|budget| budget.count == Count::Attempts)
+        .map(|budget| code(&budget.name))
+        .collect();
+    let early = match &attempts[..] {
+        [] => "A refused request spends no quota, but retrying sooner gains nothing.".to_owned(),
+        names => format!("Retrying sooner gains nothing, and still counts against {}.", list(names, "and")),
+    };
+    format!(
+        "1. Wait for the number of seconds in `Retry-After`. {early}\n\
+         2. Send the same request again. That is safe for any method, because the refused one was not carried out.\n\
+         3. If several of your processes share a limit, add a small random delay, so that they do not all return at once.\n\
+         4. Set a deadline. If the wait is longer, report it to your user instead of sleeping through it."
+    )
+}

@@ -1,0 +1,138 @@
+//! The sections that say what the limits are.
+
+use quotagate_core::outline::Reach;
+use quotagate_core::{Budget, Per, Policy, Who};
+
+use crate::table::Table;
+use crate::words::{self, code, list};
+
+pub(super) fn sections(policy: &Policy, budgets: &[&Budget]) -> Vec<String> {
+    let mut blocks = vec!["## Limits".to_owned()];
+    let audiences = [
+        (Some(Who::Anonymous), "### Without credentials"),
+        (Some(Who::SignedIn), "### With credentials"),
+        (None, "### For every caller"),
+    ];
+    for (who, heading) in audiences {
+        let rows = budgets.iter().filter(|budget| budget.who == who).map(|budget| row(budget));
+        let table = Table::new(&["Name", "Applies to", "Limit", "Counted by"], rows);
+        if !table.rows.is_empty() {
+            blocks.extend((table.rows.len() < budgets.len()).then(|| heading.to_owned()));
+            blocks.push(table.markdown());
+        }
+    }
+    blocks.extend(roles(budgets));
+    blocks.extend(["## How requests are counted".to_owned(), counting(policy, budgets)]);
+    blocks.extend(routes(policy));
+    blocks
+}
+
+fn row(budget: &Budget) -> Vec<String> {
+    let applies_to = match budget.name.as_str() {
+        "default" => "Any request that no other rate limit covers".to_owned(),
+        _ => requests(&budget.reach()),
+    };
+    let per = words::per(budget, budget.who != Some(Who::Anonymous));
+    let per = per.chars().take(1).flat_map(char::to_uppercase).chain(per.chars().skip(1)).collect();
+    vec![code(&budget.name), applies_to, words::rate(budget, budget.limit_for(None)), per]
+}
+
+/// A pattern as API references write it: `POST /api/*`.
+fn endpoint(pattern: &&str) -> String {
+    let pattern =
+        pattern.rsplit_once("{*").map_or_else(|| (*pattern).to_owned(), |(start, _)| format!("{start}*"));
+    code(pattern.replace('|', ", "))
+}
+
+fn requests(reach: &Reach) -> String {
+    let mut text = match reach.patterns.as_deref() {
+        None => "All requests".to_owned(),
+        Some([]) => "Certain operations".to_owned(),
+        Some(patterns) => list(patterns.iter().map(endpoint), "and"),
+    };
+    if !reach.hosts.is_empty() {
+        text += &format!(" on {}", list(reach.hosts.iter().map(code), "or"));
+    }
+    if !reach.except.is_empty() {
+        text += &format!(", except {}", list(reach.except.iter().map(endpoint), "and"));
+    }
+    text.extend(words::query_span(reach).map(|span| format!(", when {span}")));
+    text
+}
+
+fn roles(budgets: &[&Budget]) -> Vec<String> {
+    let rows = budgets.iter().flat_map(|budget| {
+        budget
+            .roles
+            .iter()
+            .map(|(role, figure)| vec![code(&budget.name), code(role), words::rate(budget, *figure)])
+    });
+    let table = Table::new(&["Name", "Role", "Limit"], rows);
+    if table.rows.is_empty() {
+        return Vec::new();
+    }
+    let lead = "Some roles have limits of their own. If you have several, the highest applies.";
+    vec!["### By role".to_owned(), lead.to_owned(), table.markdown()]
+}
+
+fn counting(policy: &Policy, budgets: &[&Budget]) -> String {
+    // Budgets that share a sentence are named together.
+    let mut notes: Vec<(String, Vec<String>)> = Vec::new();
+    let refills = budgets.iter().map(|budget| (words::refill(budget), budget));
+    let others = budgets
+        .iter()
+        .flat_map(|budget| words::budget_notes(budget).into_iter().map(move |note| (note, budget)));
+    for (note, budget) in refills.chain(others) {
+        match notes.iter_mut().find(|(known, _)| *known == note) {
+            Some((_, names)) => names.push(code(&budget.name)),
+            None => notes.push((note, vec![code(&budget.name)])),
+        }
+    }
+    let mut points: Vec<String> = (notes.into_iter())
+        .map(
+            |(note, names)| {
+                if names.len() == budgets.len() { note } else { format!("{}: {note}", list(names, "and")) }
+            },
+        )
+        .collect();
+
+    let counted_by = |parts: &[&str]| {
+        budgets.iter().any(|budget| {
+            budget.who != Some(Who::Anonymous) && budget.per.names().any(|name| parts.contains(&name))
+        })
+    };
+    if counted_by(&["user"]) {
+        points.push(
+            "All of a user's keys share a limit that is counted by user, so a second key adds nothing."
+                .into(),
+        );
+    }
+    if budgets.iter().any(|budget| budget.per.intersects(Per::ITEM)) {
+        points.push("A limit that is counted by item is shared by all who call the same `{item}`.".into());
+    }
+    let stand_in = if counted_by(&["user", "key", "org"]) {
+        "A request without credentials is counted by its IP address. "
+    } else {
+        ""
+    };
+    points.push(format!(
+        "{stand_in}IPv6 addresses in the same /{} network count as one.",
+        policy.ipv6_prefix()
+    ));
+    points.iter().map(|point| format!("- {point}")).collect::<Vec<_>>().join("\n")
+}
+
+fn routes(policy: &Policy) -> Vec<String> {
+    let routes = policy.route_outlines();
+    let rows = routes.iter().filter(|route| route.reach.addresses.is_empty()).filter_map(|route| {
+        let notes: Vec<_> =
+            words::route_notes(route).into_iter().filter(|note| note.public).map(|note| note.text).collect();
+        (!notes.is_empty()).then(|| vec![requests(&route.reach), notes.join(" ")])
+    });
+    let table = Table::new(&["Requests", "Rule"], rows);
+    if table.rows.is_empty() {
+        Vec::new()
+    } else {
+        vec!["## Rules for particular endpoints".to_owned(), table.markdown()]
+    }
+}

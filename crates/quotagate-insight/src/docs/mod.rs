@@ -1,0 +1,38 @@
+//! An API's public "Rate limits" page.
+
+mod answers;
+mod limits;
+
+use quotagate_core::{Budget, Policy, WhenSpent};
+
+/// The page in Markdown. It leaves out what only the operator should know: shadow budgets, exemptions,
+/// networks, and where identities come from.
+pub fn page(policy: &Policy) -> String {
+    let budgets = published(policy);
+    let mut blocks = vec![
+        "# Rate limits".to_owned(),
+        "This API limits how often it can be called, so that it stays fast for everyone. A request counts against \
+         every limit that applies to it, and goes through only if all of them have room. Otherwise it is refused \
+         with `429 Too Many Requests`, and the response says how long to wait."
+            .to_owned(),
+    ];
+    blocks.extend(limits::sections(policy, &budgets));
+    blocks.extend(answers::sections(policy, &budgets));
+    blocks.join("\n\n") + "\n"
+}
+
+fn published(policy: &Policy) -> Vec<&Budget> {
+    let Some((default, named)) = policy.budgets().split_last() else { return Vec::new() };
+    let is_public =
+        |budget: &&Budget| budget.when_spent != WhenSpent::Shadow && budget.reach().addresses.is_empty();
+    let covers_everything = |budget: &&Budget| {
+        let reach = budget.reach();
+        let narrowed = !reach.except.is_empty() || !reach.hosts.is_empty() || reach.query_span.is_some();
+        budget.covers() && budget.who.is_none() && reach.patterns.is_none() && !narrowed
+    };
+    let mut budgets: Vec<&Budget> = named.iter().filter(is_public).collect();
+    if !budgets.iter().any(covers_everything) {
+        budgets.push(default);
+    }
+    budgets
+}

@@ -1,0 +1,53 @@
+//! Why a budget or route applies to a request, or nearly does.
+
+use quotagate_core::Facts;
+use quotagate_core::outline::{Finding, Miss, Reach};
+
+use crate::words::{code, list, query_span};
+
+pub(super) fn why(reach: &Reach, finding: &Finding, facts: &Facts) -> String {
+    let [pattern, except] = [finding.pattern, finding.except].map(|pattern| pattern.map(code));
+    let hosts = list(reach.hosts.iter().map(code), "or");
+    let span = query_span(reach);
+    match finding.miss {
+        Some(Miss::Path) => "No pattern has this path.".to_owned(),
+        Some(Miss::Method) => format!("{} has this path, but not this method.", pattern.unwrap_or_default()),
+        Some(Miss::Except) => format!("Its `except` {} leaves the request out.", except.unwrap_or_default()),
+        Some(Miss::Host) => format!("It is only for the host {hosts}."),
+        Some(Miss::Address) => format!("It is only for addresses {}.", networks(reach).unwrap_or_default()),
+        Some(Miss::QuerySpan) => format!("It applies only when {}.", span.unwrap_or_default()),
+        None => {
+            let matches = match pattern {
+                None => "It has no `match`, so it is for every request.".to_owned(),
+                Some(pattern) if finding.other_reading => {
+                    format!("{pattern} matches another reading of the request, which an upstream might take.")
+                }
+                Some(pattern) => format!("{pattern} matches."),
+            };
+            let assumed = |unknown, flag| {
+                if unknown { format!(", which is assumed without {flag}") } else { String::new() }
+            };
+            let conditions = [
+                except.map(|except| only_as_sent(&format!("Its `except` {except}"))),
+                (!hosts.is_empty())
+                    .then(|| format!("The host is {hosts}{}.", assumed(facts.host.is_empty(), "--host"))),
+                networks(reach).map(|there| {
+                    format!("The address is {there}{}.", assumed(facts.address.is_none(), "--address"))
+                }),
+                span.map(|span| format!("The parameters {span}, or cannot be read.")),
+            ];
+            conditions.into_iter().flatten().fold(matches, |all, sentence| format!("{all} {sentence}"))
+        }
+    }
+}
+
+pub(super) fn only_as_sent(pattern: &str) -> String {
+    format!("{pattern} does not hold: what relaxes a limit must match letter for letter, with no override.")
+}
+
+fn networks(reach: &Reach) -> Option<String> {
+    let sides = [("in", reach.addresses, "or"), ("outside", reach.except_addresses, "and")];
+    let sides = sides.into_iter().filter(|(_, networks, _)| !networks.is_empty());
+    let text = list(sides.map(|(side, networks, joint)| format!("{side} {}", list(networks, joint))), "but");
+    (!text.is_empty()).then_some(text)
+}

@@ -1,0 +1,53 @@
+//! An explanation for a terminal.
+
+use std::fmt;
+
+use super::{Explanation, Terms};
+use crate::table::Table;
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(out, "{} {}", self.method, self.path)?;
+        self.summary.iter().try_for_each(|sentence| writeln!(out, "  {sentence}"))?;
+        if !self.budgets.is_empty() {
+            let rows = self.budgets.iter().map(|budget| {
+                vec![budget.name.clone(), cell(budget.anonymous.as_ref()), cell(budget.signed_in.as_ref())]
+            });
+            write!(
+                out,
+                "\nIt passes if all of these have room\n{}",
+                Table::new(&["Budget", "Anonymous", "Signed in"], rows).text()
+            )?;
+        }
+        let budgets = self
+            .budgets
+            .iter()
+            .map(|budget| (format!("budget {}", budget.name), &budget.why, &budget.notes[..]));
+        let routes =
+            self.routes.iter().map(|route| (format!("route {}", route.number), &route.why, &route.notes[..]));
+        section(out, "Why", budgets.chain(routes).collect())?;
+        section(
+            out,
+            "Near misses",
+            self.near_misses.iter().map(|miss| (miss.name.clone(), &miss.why, &[][..])).collect(),
+        )
+    }
+}
+
+fn cell(terms: Option<&Terms>) -> String {
+    terms.map_or("-".to_owned(), |terms| format!("{}, by {}", terms.rate, terms.per))
+}
+
+fn section(
+    out: &mut fmt::Formatter<'_>,
+    title: &str,
+    entries: Vec<(String, &String, &[String])>,
+) -> fmt::Result {
+    let Some(width) = entries.iter().map(|(name, ..)| name.len()).max() else { return Ok(()) };
+    writeln!(out, "\n{title}")?;
+    for (name, why, notes) in entries {
+        writeln!(out, "  {name:width$}  {why}")?;
+        notes.iter().try_for_each(|note| writeln!(out, "  {:width$}  {note}", ""))?;
+    }
+    Ok(())
+}

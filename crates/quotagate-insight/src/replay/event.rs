@@ -1,0 +1,90 @@
+//! One logged request, and its form in the sorter.
+
+use std::net::IpAddr;
+
+use quotagate_core::Micros;
+
+/// Empty text is something that the log does not say.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Event<'a> {
+    /// When it arrived.
+    pub(super) time: Micros,
+    /// When its answer ended.
+    pub(super) end: Option<Micros>,
+    pub(super) address: Option<IpAddr>,
+    pub(super) status: u16,
+    pub(super) source: Source,
+    pub(super) method: &'a str,
+    /// The path and query.
+    pub(super) target: &'a str,
+    pub(super) host: &'a str,
+    pub(super) user: &'a str,
+    pub(super) key: &'a str,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Source {
+    #[default]
+    AccessLog,
+    /// An audit record of a request that no budget refused.
+    AuditPassed,
+    /// An audit record of one that a budget refused, so the status is not the upstream's.
+    AuditRefused,
+}
+
+impl<'a> Event<'a> {
+    const NO_END: Micros = Micros::MIN;
+
+    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+        let texts = [self.method, self.target, self.host, self.user, self.key];
+        out.extend_from_slice(&self.end.unwrap_or(Self::NO_END).to_le_bytes());
+        out.extend_from_slice(&self.status.to_le_bytes());
+        out.push(self.source as u8);
+        match self.address {
+            None => out.push(0),
+            Some(IpAddr::V4(address)) => {
+                out.push(4);
+                out.extend_from_slice(&address.octets());
+            }
+            Some(IpAddr::V6(address)) => {
+                out.push(6);
+                out.extend_from_slice(&address.octets());
+            }
+        }
+        for text in &texts[..4] {
+            out.extend_from_slice(&(text.len() as u32).to_le_bytes());
+        }
+        for text in texts {
+            out.extend_from_slice(text.as_bytes());
+        }
+    }
+
+    pub(super) fn decode(time: Micros, mut bytes: &'a [u8]) -> Option<Self> {
+        let end = Some(Micros::from_le_bytes(take(&mut bytes)?)).filter(|&end| end != Self::NO_END);
+        let status = u16::from_le_bytes(take(&mut bytes)?);
+        let [source, family] = take(&mut bytes)?;
+        let source =
+            *[Source::AccessLog, Source::AuditPassed, Source::AuditRefused].get(usize::from(source))?;
+        let address = match family {
+            4 => Some(take::<4>(&mut bytes)?.into()),
+            6 => Some(take::<16>(&mut bytes)?.into()),
+            _ => None,
+        };
+        let (mut lengths, texts) = bytes.split_at_checked(16)?;
+        let mut rest = str::from_utf8(texts).ok()?;
+        let mut next = || {
+            let text;
+            (text, rest) = rest.split_at_checked(u32::from_le_bytes(take(&mut lengths)?) as usize)?;
+            Some(text)
+        };
+        let (method, target, host, user) = (next()?, next()?, next()?, next()?);
+        Some(Self { time, end, address, status, source, method, target, host, user, key: rest })
+    }
+}
+
+#[inline]
+fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+    let (taken, rest) = bytes.split_first_chunk()?;
+    *bytes = rest;
+    Some(*taken)
+}

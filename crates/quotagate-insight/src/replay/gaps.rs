@@ -1,0 +1,107 @@
+//! What a log lacks to judge a budget.
+
+use quotagate_core::{Budget, Cost, Plan, Policy, Who};
+use serde::Serialize;
+
+use super::event::{Event, Source};
+use super::log::Contents;
+use crate::words::counted;
+
+/// Something that a budget needs and the log does not have, and what replay does without it.
+#[derive(Debug, Serialize)]
+pub(super) struct Gap {
+    pub(super) budget: String,
+    pub(super) lacks: &'static str,
+    pub(super) effect: String,
+}
+
+/// The fields without which a request cannot be held against a budget at all.
+const FIELDS: [&str; 3] = ["host", "query", "duration"];
+
+pub(super) struct Gaps {
+    /// By budget: for each of [`FIELDS`] that it needs, how many requests lacked it.
+    lacking: Vec<[Option<u64>; FIELDS.len()]>,
+    needed: bool,
+}
+
+impl Gaps {
+    pub(super) fn new(policy: &Policy) -> Self {
+        let needs = |budget: &Budget| {
+            let reach = budget.reach();
+            [!reach.hosts.is_empty(), reach.query_span.is_some(), budget.holds_slot()]
+                .map(|needs| needs.then_some(0))
+        };
+        let lacking: Vec<_> = policy.budgets().iter().map(needs).collect();
+        Self { needed: lacking.iter().flatten().any(Option::is_some), lacking }
+    }
+
+    /// Takes out the claims of budgets that need a field which this request lacks.
+    #[inline]
+    pub(super) fn drop_unjudged(&mut self, event: &Event, plan: &mut Plan) {
+        if !self.needed {
+            return;
+        }
+        let lacks = [event.host.is_empty(), event.source != Source::AccessLog, event.end.is_none()];
+        plan.claims.retain(|claim| {
+            let counts = self.lacking[claim.budget as usize].iter_mut().zip(lacks);
+            let missed = counts.filter(|(_, lacks)| *lacks).find_map(|(count, _)| count.as_mut());
+            missed.map(|count| *count += 1).is_none()
+        });
+    }
+
+    /// `met` is how many requests the budget judged, and `unanswered` how many of those that passed had
+    /// been refused when they were logged.
+    pub(super) fn of(
+        &self,
+        position: usize,
+        budget: &Budget,
+        log: &Contents,
+        met: u64,
+        unanswered: u64,
+    ) -> Vec<Gap> {
+        let mut gaps = Vec::new();
+        let mut note = |lacks, effect: &str| {
+            gaps.push(Gap { budget: budget.name.clone(), lacks, effect: effect.to_owned() })
+        };
+        for (field, count) in FIELDS.into_iter().zip(self.lacking[position]) {
+            match count {
+                // No query is short, so such a request never comes to be counted here.
+                Some(_) if field == "query" && log.audit_records > 0 => {
+                    note(field, "Not judged on audit records.")
+                }
+                Some(count @ 1..) => note(field, &format!("Not judged on {}.", counted(count, "request"))),
+                _ => {}
+            }
+        }
+        let per = |part| budget.per.names().any(|name| name == part);
+        let from_access_log = log.audit_records < log.requests;
+        let signed_in = met > 0 && log.any_user && budget.who != Some(Who::Anonymous);
+        match budget.who {
+            _ if log.any_user || !from_access_log => {}
+            Some(Who::SignedIn) => note("user", "Not judged: every request looks anonymous."),
+            _ if met == 0 => {}
+            Some(Who::Anonymous) => {
+                note("user", "Signed-in requests look anonymous, so it may refuse too many.")
+            }
+            None if per("user") || per("key") || per("org") => note("user", "Counted by address instead."),
+            None => {}
+        }
+        let by_header = matches!(budget.cost, Cost::ResponseHeader(_));
+        for (applies, lacks, effect) in [
+            (signed_in && per("key") && from_access_log, "key", "Counted by user instead."),
+            (signed_in && per("org"), "org", "Counted by user instead, so it may refuse too few."),
+            (signed_in && !budget.roles.is_empty(), "roles", "Everyone has the plain limit."),
+            (signed_in && budget.key_default.is_some(), "key limit", "Every key has the default figure."),
+            (met > 0 && by_header, "cost", "Each request costs 1, so it may refuse too few."),
+        ] {
+            if applies {
+                note(lacks, effect);
+            }
+        }
+        if unanswered > 0 && budget.depends_on_status() {
+            let requests = counted(unanswered, "request");
+            note("status", &format!("{requests} that the gateway refused would pass, and stay charged."));
+        }
+        gaps
+    }
+}

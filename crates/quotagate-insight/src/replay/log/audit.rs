@@ -1,0 +1,137 @@
+//! Quotagate's own audit records, and their form as CSV.
+
+use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
+
+use super::{Fault, Line, address, length, plausible, rfc3339};
+use crate::replay::event::{Event, Source};
+
+/// The fields of a record that replay uses. Empty text is an absent field.
+pub(super) struct Record<'a> {
+    pub(super) time: &'a str,
+    pub(super) kind: &'a str,
+    pub(super) method: &'a str,
+    pub(super) path: &'a str,
+    pub(super) status: Option<u16>,
+    pub(super) address: &'a str,
+    pub(super) user: &'a str,
+    pub(super) key: &'a str,
+    pub(super) budget: &'a str,
+    pub(super) duration_ms: Option<f64>,
+    pub(super) lost: Option<u64>,
+}
+
+impl<'a> Record<'a> {
+    pub(super) fn line(self) -> Result<Line<'a>, Fault> {
+        let time = plausible(rfc3339(self.time))?;
+        match self.kind {
+            "gap" => return Ok(Line::Gap(self.lost.unwrap_or(0))),
+            "admin" => return Ok(Line::Other),
+            "request" | "" => {}
+            _ => return Err("its kind is not request, admin or gap"),
+        }
+        // The gateway answers these itself, under a budget that no policy has.
+        if self.path.starts_with("/_quotagate/") {
+            return Ok(Line::Other);
+        }
+        let status = self.status.filter(|_| !self.method.is_empty()).ok_or("it has no method and status")?;
+        let refused = matches!(status, 413 | 429) && !self.budget.is_empty();
+        Ok(Line::Request(Event {
+            time,
+            // Times are cut to the millisecond. An end is too, or it could pass the next request's start.
+            end: self.duration_ms.map(|millis| time + length(millis.floor() * 1000.0)),
+            address: Some(self.address).filter(|text| !text.is_empty()).map(address).transpose()?,
+            status,
+            source: if refused { Source::AuditRefused } else { Source::AuditPassed },
+            method: self.method,
+            target: self.path,
+            host: "",
+            user: self.user,
+            key: self.key,
+        }))
+    }
+}
+
+const NAMES: [&str; 11] =
+    ["time", "method", "path", "status", "address", "kind", "user", "key", "budget", "duration_ms", "lost"];
+/// How many of [`NAMES`] a header must have.
+const NEEDED: usize = 5;
+
+/// Reads the rows under a CSV header.
+pub(super) struct Columns {
+    cells: Cells,
+    count: usize,
+    /// Where each of [`NAMES`] stands.
+    positions: [Option<usize>; NAMES.len()],
+}
+
+impl Columns {
+    /// Spreadsheets save with other separators, and people rearrange columns.
+    pub(super) fn of_header(line: &str) -> Option<Self> {
+        let line = line.to_ascii_lowercase();
+        let separators =
+            NAMES[..NEEDED].iter().all(|name| line.contains(name)).then_some([b',', b';', b'\t', b'|'])?;
+        separators.into_iter().find_map(|separator| {
+            let mut cells = Cells {
+                reader: ReaderBuilder::new().delimiter(separator).build(),
+                bytes: Vec::new(),
+                ends: Vec::new(),
+            };
+            let names = cells.split(&line);
+            let positions = NAMES.map(|name| names.iter().position(|own| own.trim() == name));
+            let count = names.len();
+            positions[..NEEDED].iter().all(Option::is_some).then_some(Self { cells, count, positions })
+        })
+    }
+
+    pub(super) fn parse<T>(&mut self, row: &str, take: impl FnOnce(Line) -> T) -> Result<T, Fault> {
+        let cells = self.cells.split(row);
+        if cells.iter().all(|cell| cell.is_empty()) {
+            return Ok(take(Line::Other));
+        }
+        if cells.iter().skip(self.count).any(|cell| !cell.is_empty()) {
+            return Err("it has more cells than the header");
+        }
+        let [time, method, path, status, address, kind, user, key, budget, duration_ms, lost] =
+            self.positions.map(|position| {
+                position.and_then(|position| cells.get(position)).map_or("", |cell| unguarded(cell.trim()))
+            });
+        let duration_ms = duration_ms.replace(',', ".").parse().ok();
+        let (status, lost) = (status.parse().ok(), lost.parse().ok());
+        Record { time, kind, method, path, status, address, user, key, budget, duration_ms, lost }
+            .line()
+            .map(take)
+    }
+}
+
+/// Whether a line opens or closes a quoted cell.
+pub(super) fn has_odd_quotes(line: &[u8]) -> bool {
+    memchr::memchr_iter(b'"', line).count() % 2 == 1
+}
+
+/// The export puts `'` before what a spreadsheet would run as a formula.
+fn unguarded(cell: &str) -> &str {
+    cell.strip_prefix('\'').filter(|rest| !rest.starts_with(char::is_alphanumeric)).unwrap_or(cell)
+}
+
+struct Cells {
+    reader: Reader,
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+impl Cells {
+    fn split(&mut self, row: &str) -> Vec<&str> {
+        self.reader.reset();
+        self.bytes.resize(self.bytes.len().max(row.len() + 1), 0);
+        self.ends.resize(self.ends.len().max(row.len() + 2), 0);
+        let (result, _, length, mut count) =
+            self.reader.read_record(row.as_bytes(), &mut self.bytes, &mut self.ends);
+        if result == ReadRecordResult::InputEmpty {
+            count += self.reader.read_record(&[], &mut self.bytes[length..], &mut self.ends[count..]).3;
+        }
+        let cell = |start: &mut usize, &end: &usize| {
+            str::from_utf8(self.bytes.get(std::mem::replace(start, end)..end)?).ok()
+        };
+        self.ends[..count].iter().scan(0, cell).collect()
+    }
+}

@@ -1,0 +1,111 @@
+//! The common and combined log formats, with or without a virtual host in front.
+
+use memchr::{memchr, memchr2};
+use quotagate_core::{Micros, SECOND};
+
+use super::{Fault, address, plausible};
+use crate::replay::event::Event;
+
+const UNKNOWN: Fault = "it is in no format that replay knows";
+
+/// `192.0.2.1 - ada [04/Mar/2026:10:05:03 +0000] "GET /items HTTP/1.1" 200 52 ...`
+#[inline]
+pub(super) fn parse<'a>(line: &'a str, days: &mut Days) -> Result<Event<'a>, Fault> {
+    let (who, rest) = split_before_time(line).ok_or(UNKNOWN)?;
+    let (time, rest) = split(rest, b']').ok_or(UNKNOWN)?;
+    let (request, rest) = rest.strip_prefix(" \"").and_then(split_quoted).ok_or(UNKNOWN)?;
+    let status = match rest.as_bytes() {
+        [b' ', digits @ ..] if matches!(digits.get(3), None | Some(b' ')) => digits.get(..3).and_then(number),
+        _ => None,
+    };
+    let (method, rest) = split(request, b' ').unwrap_or_default();
+    let target = split(rest, b' ').map_or(rest, |(target, _protocol)| target);
+    if target.is_empty() || method.is_empty() || !method.bytes().all(|byte| byte.is_ascii_alphabetic()) {
+        return Err("its request has no method and path");
+    }
+    let (host, client, names) = client_of(who)?;
+    Ok(Event {
+        time: plausible(days.time(time))?,
+        address: Some(client),
+        status: status.ok_or("it has no status")?,
+        method,
+        target,
+        host,
+        user: split(names, b' ').map_or("", |(_identity, user)| user),
+        ..Event::default()
+    })
+}
+
+/// The virtual host, the client, and the two names after it.
+#[inline]
+fn client_of(who: &str) -> Result<(&str, std::net::IpAddr, &str), Fault> {
+    let (first, rest) = split(who, b' ').ok_or(UNKNOWN)?;
+    if !rest.starts_with('-')
+        && let Some((second, names)) = split(rest, b' ')
+        && let Ok(client) = address(second)
+    {
+        return Ok((first, client, names));
+    }
+    Ok(("", address(first)?, rest))
+}
+
+#[inline]
+fn split(text: &str, separator: u8) -> Option<(&str, &str)> {
+    let at = memchr(separator, text.as_bytes())?;
+    Some((&text[..at], &text[at + 1..]))
+}
+
+#[inline]
+fn split_before_time(line: &str) -> Option<(&str, &str)> {
+    let at = memchr::memchr_iter(b'[', line.as_bytes()).find(|&at| line[..at].ends_with(' '))?;
+    Some((&line[..at - 1], &line[at + 1..]))
+}
+
+/// Splits at the first quote that is not escaped.
+#[inline]
+fn split_quoted(text: &str) -> Option<(&str, &str)> {
+    let mut at = 0;
+    loop {
+        at += memchr2(b'"', b'\\', text.as_bytes().get(at..)?)?;
+        if text.as_bytes()[at] == b'"' {
+            return Some((&text[..at], &text[at + 1..]));
+        }
+        at += 2;
+    }
+}
+
+#[inline]
+fn number(digits: &[u8]) -> Option<u16> {
+    digits
+        .iter()
+        .try_fold(0, |value, digit| digit.is_ascii_digit().then(|| value * 10 + u16::from(digit - b'0')))
+}
+
+/// Remembers the start of the last line's day, since reading a date takes longer than all the rest.
+#[derive(Default)]
+pub(super) struct Days {
+    date: String,
+    offset: String,
+    midnight: Option<Micros>,
+}
+
+impl Days {
+    /// `04/Mar/2026:10:05:03 +0000`
+    #[inline]
+    fn time(&mut self, text: &str) -> Option<Micros> {
+        let (date, rest) = split(text, b':')?;
+        let (clock, offset) = rest.split_at_checked(8)?;
+        let &[h1, h2, b':', m1, m2, b':', s1, s2] = clock.as_bytes() else { return None };
+        let part = |digits: [u8; 2], most| number(&digits).filter(|&value| value <= most).map(Micros::from);
+        let seconds = part([h1, h2], 23)? * 3600 + part([m1, m2], 59)? * 60 + part([s1, s2], 60)?;
+        if self.date != date || self.offset != offset {
+            let midnight = jiff::Timestamp::strptime("%d/%b/%Y %H:%M %z", format!("{date} 00:00{offset}"));
+            *self = Self {
+                date: date.into(),
+                offset: offset.into(),
+                midnight: midnight.ok().map(|time| time.as_microsecond()),
+            };
+        }
+        Some(self.midnight? + seconds * SECOND)
+    }
+}

@@ -1,0 +1,155 @@
+//! One JSON object a line, from Caddy, Traefik or Quotagate's audit log.
+
+use std::borrow::Cow;
+
+use quotagate_core::SECOND;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::audit::Record;
+use super::{Fault, Line, address, length, plausible, rfc3339};
+use crate::replay::event::Event;
+
+/// Text that is borrowed from the line unless it has escapes.
+#[derive(Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+fn text<'a>(field: &'a Option<Text>) -> &'a str {
+    field.as_ref().map_or("", |text| &text.0)
+}
+
+/// The fields of all three, so that a line is read once.
+#[derive(Deserialize)]
+#[serde(bound(deserialize = "'de: 'a"))]
+struct Fields<'a> {
+    status: Option<u16>,
+    // Caddy
+    logger: Option<Text<'a>>,
+    ts: Option<Value>,
+    duration: Option<Value>,
+    request: Option<CaddyRequest<'a>>,
+    user_id: Option<Text<'a>>,
+    // Traefik
+    #[serde(rename = "StartUTC")]
+    start_utc: Option<Text<'a>>,
+    #[serde(rename = "StartLocal")]
+    start_local: Option<Text<'a>>,
+    #[serde(rename = "Duration")]
+    nanoseconds: Option<f64>,
+    #[serde(rename = "ClientHost")]
+    client_host: Option<Text<'a>>,
+    #[serde(rename = "ClientUsername")]
+    client_username: Option<Text<'a>>,
+    #[serde(rename = "RequestMethod")]
+    request_method: Option<Text<'a>>,
+    #[serde(rename = "RequestHost")]
+    request_host: Option<Text<'a>>,
+    #[serde(rename = "RequestPath")]
+    request_path: Option<Text<'a>>,
+    #[serde(rename = "DownstreamStatus")]
+    downstream_status: Option<u16>,
+    // Quotagate
+    time: Option<Text<'a>>,
+    kind: Option<Text<'a>>,
+    method: Option<Text<'a>>,
+    path: Option<Text<'a>>,
+    address: Option<Text<'a>>,
+    user: Option<Text<'a>>,
+    key: Option<Text<'a>>,
+    budget: Option<Text<'a>>,
+    duration_ms: Option<f64>,
+    lost: Option<u64>,
+}
+
+#[derive(Deserialize)]
+#[serde(bound(deserialize = "'de: 'a"))]
+struct CaddyRequest<'a> {
+    client_ip: Option<Text<'a>>,
+    #[serde(alias = "remote_addr")]
+    remote_ip: Option<Text<'a>>,
+    method: Text<'a>,
+    host: Option<Text<'a>>,
+    uri: Text<'a>,
+}
+
+pub(super) fn parse<T>(line: &str, take: impl FnOnce(Line) -> T) -> Result<T, Fault> {
+    const UNKNOWN: Fault = "it is JSON, but no request from Caddy, Traefik or the audit log";
+    let fields: Fields = serde_json::from_str(line)
+        .map_err(|error| if error.is_data() { UNKNOWN } else { "its JSON is broken" })?;
+    let line = match &fields.request {
+        // Caddy's error log repeats requests that its access log has.
+        Some(_) if fields.logger.as_ref().is_some_and(|name| !name.0.starts_with("http.log.access")) => {
+            Line::Other
+        }
+        Some(request) => Line::Request(fields.caddy(request)?),
+        None if fields.request_path.is_some() => Line::Request(fields.traefik()?),
+        // Other programs' JSON has a `time` and a `path` too, and its client under another name.
+        None if fields.kind.is_some() || fields.address.is_some() => fields.audit().line()?,
+        None => return Err(UNKNOWN),
+    };
+    Ok(take(line))
+}
+
+impl Fields<'_> {
+    fn caddy<'a>(&'a self, request: &'a CaddyRequest) -> Result<Event<'a>, Fault> {
+        let seconds = |value: &Value| Some(value.as_f64()? * SECOND as f64);
+        // Caddy stamps a line when the answer has ended.
+        let end = plausible(self.ts.as_ref().and_then(|ts| match ts.as_str() {
+            Some(text) => rfc3339(text),
+            None => seconds(ts).map(|micros| micros.round() as i64),
+        }))?;
+        let duration = self.duration.as_ref().and_then(|duration| match duration.as_str() {
+            Some(text) => Some(text.parse::<jiff::SignedDuration>().ok()?.as_micros() as f64),
+            None => seconds(duration),
+        });
+        let client = if request.client_ip.is_some() { &request.client_ip } else { &request.remote_ip };
+        Ok(Event {
+            time: plausible(Some(end - duration.map_or(0, length)))?,
+            end: duration.map(|_| end),
+            address: Some(address(text(client))?),
+            status: self.status.ok_or("it has no status")?,
+            method: &request.method.0,
+            target: &request.uri.0,
+            host: text(&request.host),
+            user: text(&self.user_id),
+            ..Event::default()
+        })
+    }
+
+    fn traefik(&self) -> Result<Event<'_>, Fault> {
+        let time = plausible(
+            [&self.start_utc, &self.start_local, &self.time].into_iter().find_map(|time| rfc3339(text(time))),
+        )?;
+        // Behind another proxy this is the whole of `X-Forwarded-For`, whose left part a client can forge.
+        let client = text(&self.client_host).rsplit(',').next().unwrap_or_default();
+        Ok(Event {
+            time,
+            end: self.nanoseconds.map(|nanoseconds| time + length(nanoseconds / 1000.0)),
+            address: Some(address(client.trim())?),
+            status: self.downstream_status.ok_or("it has no status")?,
+            method: Some(text(&self.request_method))
+                .filter(|method| !method.is_empty())
+                .ok_or("it has no method")?,
+            target: text(&self.request_path),
+            host: text(&self.request_host),
+            user: text(&self.client_username),
+            ..Event::default()
+        })
+    }
+
+    fn audit(&self) -> Record<'_> {
+        Record {
+            time: text(&self.time),
+            kind: text(&self.kind),
+            method: text(&self.method),
+            path: text(&self.path),
+            status: self.status,
+            address: text(&self.address),
+            user: text(&self.user),
+            key: text(&self.key),
+            budget: text(&self.budget),
+            duration_ms: self.duration_ms,
+            lost: self.lost,
+        }
+    }
+}

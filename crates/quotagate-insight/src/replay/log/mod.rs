@@ -1,0 +1,216 @@
+//! Reading logs. Each line's format is told from the line itself.
+
+mod audit;
+mod common;
+mod json;
+mod skipped;
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::read::MultiGzDecoder;
+use quotagate_core::{Micros, SECOND};
+pub(super) use skipped::Skipped;
+
+use super::Error;
+use super::event::{Event, Source};
+use super::sort::Sorter;
+
+const LONGEST_LINE: usize = 1 << 20;
+/// The end of the year 2999.
+const LATEST_TIME: Micros = 32_503_680_000 * SECOND;
+const SKIPPED_SHOWN: usize = 5;
+
+/// The requests of one or more logs.
+#[derive(Default)]
+pub struct Log {
+    events: Sorter,
+    contents: Contents,
+    /// Holds a user's name in place of one that may be a credential.
+    alias: String,
+}
+
+/// What the logs held.
+#[derive(Debug, Default)]
+pub(super) struct Contents {
+    pub(super) requests: u64,
+    pub(super) span: Option<(Micros, Micros)>,
+    pub(super) audit_records: u64,
+    /// Requests that an audit log says it failed to record.
+    pub(super) lost_records: u64,
+    pub(super) any_user: bool,
+    pub(super) skipped_lines: u64,
+    pub(super) skipped: Vec<Skipped>,
+}
+
+/// What a readable line says.
+enum Line<'a> {
+    Request(Event<'a>),
+    /// So many audit records are missing here.
+    Gap(u64),
+    /// A blank line, an admin change, or something else that no budget of a policy counts.
+    Other,
+}
+
+/// Why a line cannot be read.
+type Fault = &'static str;
+
+impl Log {
+    /// Adds the lines of one log, plain or in gzip. Lines that cannot be read are counted.
+    pub fn read(&mut self, name: &str, input: impl Read) -> Result<(), Error> {
+        let failed = |error| Error::Read(name.to_owned(), error);
+        let mut input = BufReader::with_capacity(128 << 10, text_of(input).map_err(failed)?);
+        let (mut bytes, mut days) = (Vec::new(), common::Days::default());
+        let mut columns: Option<audit::Columns> = None;
+        let mut next_number = 1;
+        loop {
+            let number = next_number;
+            bytes.clear();
+            if read_line(&mut input, &mut bytes).map_err(failed)? == 0 {
+                return Ok(());
+            }
+            next_number += 1;
+            // A quoted cell may hold line breaks.
+            let mut quoted = columns.is_some() && audit::has_odd_quotes(&bytes);
+            while quoted {
+                let length = read_line(&mut input, &mut bytes).map_err(failed)?;
+                quoted = length > 0 && !audit::has_odd_quotes(&bytes[bytes.len() - length..]);
+                next_number += u64::from(length > 0);
+            }
+            let whole = str::from_utf8(&bytes).map_or_else(|_| String::from_utf8_lossy(&bytes), Into::into);
+            let text = whole.trim_ascii();
+            let outcome = if bytes.len() >= LONGEST_LINE {
+                Err("it is longer than 1 MiB")
+            } else if text.is_empty() {
+                continue;
+            } else if text.starts_with('{') {
+                json::parse(text, |line| self.add(line))
+            } else if let Some(columns) = &mut columns {
+                columns.parse(text, |line| self.add(line))
+            } else {
+                common::parse(text, &mut days).map(|event| self.add(Line::Request(event)))
+            };
+            match outcome {
+                Ok(added) => added?,
+                Err(fault) => match audit::Columns::of_header(text) {
+                    Some(header) => columns = Some(header),
+                    None => self.skip(name, number..next_number, text, fault),
+                },
+            }
+        }
+    }
+
+    /// How many requests have been read.
+    pub fn requests(&self) -> u64 {
+        self.contents.requests
+    }
+
+    pub(super) fn finish(self) -> Result<(Sorter, Contents), Error> {
+        if self.contents.requests == 0 {
+            return Err(Error::NoRequests(
+                self.contents.skipped.iter().map(|line| format!("\n  {line}")).collect(),
+            ));
+        }
+        Ok((self.events, self.contents))
+    }
+
+    #[inline]
+    fn add(&mut self, line: Line) -> io::Result<()> {
+        let contents = &mut self.contents;
+        let mut event = match line {
+            Line::Request(event) => event,
+            Line::Gap(lost) => {
+                contents.lost_records = contents.lost_records.saturating_add(lost);
+                return Ok(());
+            }
+            Line::Other => return Ok(()),
+        };
+        if event.source == Source::AccessLog {
+            event.user = access_log_user(event.user, event.status, &mut self.alias);
+        }
+        // Through a forward proxy, the target is a whole URL.
+        if let Some((_, rest)) =
+            Some(event.target).filter(|target| !target.starts_with('/')).and_then(|url| url.split_once("://"))
+        {
+            (event.host, event.target) = rest.find('/').map_or((rest, "/"), |slash| rest.split_at(slash));
+        }
+        let (first, last) = contents.span.unwrap_or((event.time, event.time));
+        contents.span = Some((first.min(event.time), last.max(event.time)));
+        contents.requests += 1;
+        contents.audit_records += u64::from(event.source != Source::AccessLog);
+        contents.any_user |= !event.user.is_empty();
+        self.events.push(&event)
+    }
+
+    fn skip(&mut self, file: &str, lines: Range<u64>, text: &str, reason: Fault) {
+        self.contents.skipped_lines += lines.end - lines.start;
+        if self.contents.skipped.len() < SKIPPED_SHOWN {
+            self.contents.skipped.push(Skipped::new(file, lines.start, text, reason));
+        }
+    }
+}
+
+/// Unpacks gzip, and follows a byte-order mark.
+fn text_of<'a>(mut input: impl Read + 'a) -> io::Result<impl Read + 'a> {
+    let mut start = Vec::new();
+    input.by_ref().take(2).read_to_end(&mut start)?;
+    let packed = start == [0x1f, 0x8b];
+    let input = io::Cursor::new(start).chain(input);
+    let bytes: Box<dyn Read> = if packed { Box::new(MultiGzDecoder::new(input)) } else { Box::new(input) };
+    Ok(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes))
+}
+
+/// Appends a line, of which no more is kept than makes `bytes` [`LONGEST_LINE`] long.
+#[inline]
+fn read_line(input: &mut impl BufRead, bytes: &mut Vec<u8>) -> io::Result<usize> {
+    let before = bytes.len();
+    while bytes.len() < LONGEST_LINE {
+        let buffer = input.fill_buf()?;
+        let end = memchr::memchr(b'\n', buffer);
+        let length = end.map_or(buffer.len(), |end| end + 1);
+        bytes.extend_from_slice(&buffer[..length]);
+        input.consume(length);
+        if end.is_some() || length == 0 {
+            break;
+        }
+        if bytes.len() >= LONGEST_LINE {
+            input.skip_until(b'\n')?;
+        }
+    }
+    Ok(bytes.len() - before)
+}
+
+/// Servers log whatever name came with Basic authentication: also a wrong one, or an API key.
+fn access_log_user<'a>(name: &'a str, status: u16, alias: &'a mut String) -> &'a str {
+    if matches!(name, "-" | "\"\"") || status == 401 {
+        return "";
+    }
+    if name.len() < 20 || name.contains('@') {
+        return name;
+    }
+    let hash = std::hash::BuildHasher::hash_one(&foldhash::quality::FixedState::default(), name);
+    *alias = format!("{}…{:012x}", name.chars().take(4).collect::<String>(), hash >> 16);
+    alias
+}
+
+#[inline]
+fn address(text: &str) -> Result<IpAddr, Fault> {
+    let address = text.parse().or_else(|_| text.parse().map(|socket: SocketAddr| socket.ip()));
+    address.map(|address: IpAddr| address.to_canonical()).map_err(|_| "the client is not an IP address")
+}
+
+fn plausible(time: Option<Micros>) -> Result<Micros, Fault> {
+    time.filter(|time| (0..LATEST_TIME).contains(time))
+        .ok_or("it has no readable time with an offset from UTC")
+}
+
+fn rfc3339(text: &str) -> Option<Micros> {
+    text.parse().ok().map(jiff::Timestamp::as_microsecond)
+}
+
+/// A duration in microseconds, which no arithmetic on times can overflow with.
+fn length(micros: f64) -> Micros {
+    (micros as Micros).clamp(0, LATEST_TIME)
+}

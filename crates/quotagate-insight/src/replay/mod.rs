@@ -1,0 +1,87 @@
+//! Running logs through a policy at their own times.
+//!
+//! ```
+//! use quotagate_core::{Policy, Source};
+//! use quotagate_insight::replay::{Log, Replay};
+//!
+//! let policy = Policy::load(&Source::new("policy.toml", "[budget.api]\nlimit = 1\nwindow = \"1m\""), None)?;
+//! let line = "192.0.2.1 - - [04/Mar/2026:10:05:00 +0000] \"GET /items HTTP/1.1\" 200 52\n";
+//! let mut log = Log::default();
+//! log.read("access.log", line.repeat(3).as_bytes())?;
+//! let report = Replay { policy, against: None, suggest: false }.run(log, |_done| {})?;
+//! assert_eq!((report.requests, report.refused), (3, 2));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod event;
+mod gaps;
+mod log;
+mod report;
+mod show;
+mod simulation;
+mod sort;
+mod suggest;
+mod tally;
+
+use std::io;
+
+pub use log::Log;
+use quotagate_core::Policy;
+pub use report::Report;
+use simulation::Simulation;
+use suggest::Demand;
+use tally::Tally;
+
+const PROGRESS_EVERY: u64 = 1 << 14;
+
+/// Why a replay failed.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A log cannot be read to its end.
+    #[error("cannot read {0}")]
+    Read(String, #[source] io::Error),
+    /// The logs hold no request. The text lists the first lines that were skipped.
+    #[error(
+        "no request could be read; replay reads common and combined logs, Caddy's and Traefik's JSON, and `quotagate audit --json` or `--csv`{0}"
+    )]
+    NoRequests(String),
+    /// The temporary file for sorting failed.
+    #[error("cannot sort the log in a temporary file; set TMPDIR to a folder with room")]
+    Sort(#[from] io::Error),
+}
+
+/// What to try on a log.
+#[derive(Debug)]
+pub struct Replay {
+    /// The policy to try.
+    pub policy: Policy,
+    /// A policy to compare it with.
+    pub against: Option<Policy>,
+    /// Whether to find the limits that most callers stay under.
+    pub suggest: bool,
+}
+
+impl Replay {
+    /// Judges the log's requests in the order of their times, from empty counters. `progress` is told
+    /// now and then how many are done.
+    pub fn run(self, log: Log, mut progress: impl FnMut(u64)) -> Result<Report, Error> {
+        let (events, contents) = log.finish()?;
+        let mut tally = Tally::new(&self.policy, &contents);
+        let mut demand = self.suggest.then(|| Demand::new(self.policy.clone()));
+        let mut old = self.against.map(Simulation::new);
+        let mut new = Simulation::new(self.policy);
+        let mut done = 0;
+        events.for_each(|event| {
+            let refused_before = old.as_mut().map(|old| old.decide(event, |plan| !simulation::passes(plan)));
+            new.decide(event, |plan| tally.add(event, plan, refused_before));
+            if let Some(demand) = &mut demand {
+                demand.add(event);
+            }
+            done += 1;
+            if done % PROGRESS_EVERY == 0 {
+                progress(done);
+            }
+        })?;
+        Ok(tally.report(&new, contents, old.is_some(), demand.map(Demand::suggestions)))
+    }
+}

@@ -1,0 +1,71 @@
+//! The geometry of a bar chart over time. Places and sizes are percentages of the plot, so that it
+//! fits any width while its text keeps its size.
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::replay::report::Timeline;
+use crate::words::{duration, number};
+
+const TIME_LABELS: usize = 6;
+
+pub(super) struct Chart {
+    pub(super) title: String,
+    pub(super) bar_width: f64,
+    pub(super) bars: Vec<Bar>,
+    /// Heights from the top, and their figures.
+    pub(super) levels: Vec<(f64, String)>,
+    /// Places from the left, and their times.
+    pub(super) times: Vec<(f64, String)>,
+}
+
+pub(super) struct Bar {
+    pub(super) left: f64,
+    pub(super) height: f64,
+    pub(super) refused_height: f64,
+    pub(super) label: String,
+}
+
+impl Chart {
+    /// `totals` is the timeline's requests, or its refusals alone.
+    pub(super) fn new(what: &str, timeline: &Timeline, totals: &[u64]) -> Self {
+        let highest = totals.iter().copied().max().unwrap_or(0).max(1);
+        let round_steps = (0..18).flat_map(|power| [1, 2, 5].map(|digit| digit * 10u64.pow(power)));
+        let level = round_steps.into_iter().find(|step| step * 4 >= highest).unwrap_or(highest);
+        let levels = highest.div_ceil(level);
+        let height = |value: u64| value as f64 * 100.0 / (levels * level) as f64;
+        // One refusal in a million must still show.
+        let visible = |value: u64| if value == 0 { 0.0 } else { height(value).max(0.8) };
+
+        let slot = 100.0 / totals.len().max(12) as f64;
+        let time = |step: usize| {
+            let since = SignedDuration::from_secs(step as i64 * timeline.step_seconds);
+            timeline.start.checked_add(since).unwrap_or(Timestamp::MAX)
+        };
+        let format = match timeline.step_seconds {
+            ..60 => "%H:%M:%S",
+            60..900 => "%H:%M",
+            900..86_400 => "%b %-d %H:%M",
+            _ => "%Y-%m-%d",
+        };
+        let bar = |(step, &total): (usize, &u64)| {
+            let (requests, refused) = (number(timeline.requests[step]), timeline.refused[step]);
+            Bar {
+                left: step as f64 * slot,
+                height: visible(total),
+                refused_height: visible(refused),
+                label: format!("{}: {} of {requests} refused", time(step).strftime("%F %T"), number(refused)),
+            }
+        };
+        let labelled = (0..totals.len()).step_by(totals.len().max(12).div_ceil(TIME_LABELS));
+        let step = duration(timeline.step_seconds * quotagate_core::SECOND);
+        Self {
+            title: format!("{what} per {}", step.strip_prefix("1 ").unwrap_or(&step)),
+            bar_width: slot * 0.78,
+            bars: totals.iter().enumerate().map(bar).collect(),
+            levels: (0..=levels).map(|n| (100.0 - height(n * level), number(n * level))).collect(),
+            times: labelled
+                .map(|step| (step as f64 * slot, time(step).strftime(format).to_string()))
+                .collect(),
+        }
+    }
+}

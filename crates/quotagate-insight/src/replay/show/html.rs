@@ -1,0 +1,54 @@
+//! A report as one web page that needs nothing else.
+
+use askama::Template;
+
+use super::chart::Chart;
+use super::{Section, percent, share};
+use crate::replay::Report;
+use crate::words::{number, printable};
+
+const CALLERS_ON_A_PAGE: usize = 20;
+
+#[derive(Template)]
+#[template(path = "replay.html")]
+struct Page {
+    policy: String,
+    period: String,
+    /// A label, a figure, and a line under it.
+    figures: [(&'static str, String, String); 4],
+    charts: Vec<Chart>,
+    sections: Vec<Section>,
+}
+
+impl Report {
+    /// The report as a web page, under the name of its policy.
+    pub fn html(&self, policy: &str) -> String {
+        let timeline = &self.timeline;
+        let of = |part, whole, noun| format!("{} of {noun}", percent(share(part, whole)));
+        let refusals = (self.refused > 0).then(|| Chart::new("Refusals", timeline, &timeline.refused));
+        let page = Page {
+            policy: printable(policy),
+            period: self.period(),
+            figures: [
+                (
+                    "Requests",
+                    number(self.requests),
+                    format!("{} passed", number(self.requests - self.refused)),
+                ),
+                ("Refused", number(self.refused), of(self.refused, self.requests, "requests")),
+                ("Callers", number(self.callers), "users and addresses".to_owned()),
+                (
+                    "Callers refused",
+                    number(self.refused_callers),
+                    of(self.refused_callers, self.callers, "callers"),
+                ),
+            ],
+            charts: [Chart::new("Requests", timeline, &timeline.requests)]
+                .into_iter()
+                .chain(refusals)
+                .collect(),
+            sections: self.sections(CALLERS_ON_A_PAGE),
+        };
+        page.to_string()
+    }
+}

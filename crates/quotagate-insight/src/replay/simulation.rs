@@ -1,0 +1,118 @@
+//! A gateway's decisions on logged requests, with the log as its clock and its upstream.
+
+use std::collections::BTreeMap;
+
+use http::header::{ACCESS_CONTROL_REQUEST_METHOD, ORIGIN};
+use http::{HeaderMap, HeaderValue};
+use quotagate_core::{Auth, Claim, Counters, Facts, Micros, Mode, Now, Party, Plan, Policy, Verdict};
+
+use super::event::{Event, Source};
+use super::gaps::Gaps;
+use crate::person::Person;
+
+pub(super) struct Simulation {
+    pub(super) policy: Policy,
+    pub(super) gaps: Gaps,
+    counters: Counters,
+    /// Whether every request passes and is charged, which shows what callers would spend if they could.
+    unlimited: bool,
+    /// Charged plans and their statuses, by when they are answered and then in order of arrival.
+    in_flight: BTreeMap<(Micros, u64), (Plan, Option<u16>)>,
+    arrivals: u64,
+    preflight: HeaderMap,
+}
+
+pub(super) fn passes(plan: &Plan) -> bool {
+    plan.verdict() == Verdict::Pass
+}
+
+impl Simulation {
+    pub(super) fn new(mut policy: Policy) -> Self {
+        // No cap: a dropped counter would hide refusals.
+        let counters = Counters::new(usize::MAX);
+        counters.adopt(&mut policy);
+        let preflight =
+            [ORIGIN, ACCESS_CONTROL_REQUEST_METHOD].map(|name| (name, HeaderValue::from_static("")));
+        Self {
+            gaps: Gaps::new(&policy),
+            policy,
+            counters,
+            unlimited: false,
+            in_flight: BTreeMap::new(),
+            arrivals: 0,
+            preflight: preflight.into_iter().collect(),
+        }
+    }
+
+    pub(super) fn unlimited(policy: Policy) -> Self {
+        Self { unlimited: true, ..Self::new(policy) }
+    }
+
+    /// Charges a request, and lets `look` see the plan before anything is given back.
+    #[inline]
+    pub(super) fn decide<T>(&mut self, event: &Event, look: impl FnOnce(&Plan) -> T) -> T {
+        while let Some(answered) = self.in_flight.first_entry().filter(|first| first.key().0 <= event.time) {
+            let ((end, _), (mut plan, status)) = answered.remove_entry();
+            self.settle(&mut plan, status, end);
+        }
+        let (mut plan, turned_away) = self.plan(event);
+        self.gaps.drop_unjudged(event, &mut plan);
+        if self.unlimited {
+            plan.claims.iter_mut().for_each(|claim| claim.mode = Mode::Overdraw);
+        }
+        self.counters.charge(&self.policy, &mut plan, Now::at(event.time));
+        let seen = look(&plan);
+
+        // What the upstream would have said to a request that never reached it is not known. Its
+        // charges stay, as those of a caller who hangs up do.
+        let status = Some(event.status).filter(|_| event.source != Source::AuditRefused && !turned_away);
+        if plan.claims.iter().any(|claim| claim.granted > 0 && is_undone(&self.policy, claim, status))
+            && passes(&plan)
+        {
+            match event.end.filter(|&end| end > event.time) {
+                Some(end) => {
+                    self.arrivals += 1;
+                    self.in_flight.insert((end, self.arrivals), (plan, status));
+                }
+                None => self.settle(&mut plan, status, event.time),
+            }
+        }
+        seen
+    }
+
+    /// The request's claims, and whether it lacks the sign-in that its route needs.
+    #[inline]
+    fn plan(&self, event: &Event) -> (Plan, bool) {
+        let facts = Facts {
+            host: event.host,
+            wall: event.time,
+            // Logs have no request headers, and nearly every OPTIONS request is a preflight.
+            headers: (event.method == "OPTIONS").then_some(&self.preflight),
+            ..Facts::new(event.method, event.target, event.address)
+        };
+        let matched = self.policy.classify(&facts);
+        let person =
+            Person { user: event.user, key: Some(event.key).filter(|key| !key.is_empty()), roles: &[] };
+        // An access log also lacks the user of a request that the application signed in.
+        let surely_anonymous = event.source != Source::AccessLog || event.status == 401;
+        let party = match matched.auth() {
+            _ if matched.preflight => Party::Anonymous,
+            Auth::Ignore => Party::Anonymous,
+            _ if !event.user.is_empty() => Party::SignedIn(&person),
+            Auth::Required | Auth::ItemKey if surely_anonymous => Party::Stranger,
+            _ => Party::Anonymous,
+        };
+        (self.policy.plan(&matched, party), matches!(party, Party::Stranger))
+    }
+
+    fn settle(&self, plan: &mut Plan, status: Option<u16>, now: Micros) {
+        self.counters
+            .refund(&self.policy, plan, Now::at(now), |claim| is_undone(&self.policy, claim, status));
+    }
+}
+
+#[inline]
+fn is_undone(policy: &Policy, claim: &Claim, status: Option<u16>) -> bool {
+    let budget = policy.budget_of(claim);
+    budget.holds_slot() || status.is_some_and(|status| budget.gives_back(status))
+}

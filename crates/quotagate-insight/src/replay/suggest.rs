@@ -1,0 +1,68 @@
+//! The limits that most callers stay under.
+
+use foldhash::fast::RandomState;
+use hashbrown::HashMap;
+use quotagate_core::{Algorithm, Policy};
+use serde::Serialize;
+
+use super::event::Event;
+use super::simulation::Simulation;
+
+/// The least figures under which a share of a budget's counters would never have been spent.
+#[derive(Debug, Serialize)]
+pub(super) struct Suggestion {
+    pub(super) budget: String,
+    /// `limit`, or for a bucket `burst`.
+    pub(super) setting: &'static str,
+    pub(super) current: u64,
+    pub(super) callers: u64,
+    pub(super) p50: u64,
+    pub(super) p99: u64,
+    pub(super) p99_9: u64,
+    pub(super) max: u64,
+}
+
+/// How full each counter would get if nothing were refused.
+pub(super) struct Demand {
+    simulation: Simulation,
+    /// By budget, then by subject.
+    peaks: Vec<HashMap<Vec<u8>, u64, RandomState>>,
+}
+
+impl Demand {
+    pub(super) fn new(policy: Policy) -> Self {
+        Self {
+            peaks: vec![HashMap::default(); policy.budgets().len()],
+            simulation: Simulation::unlimited(policy),
+        }
+    }
+
+    pub(super) fn add(&mut self, event: &Event) {
+        self.simulation.decide(event, |plan| {
+            for claim in &plan.claims {
+                let peak = self.peaks[claim.budget as usize].entry_ref(plan.subject(claim).0).or_default();
+                *peak = claim.used.max(*peak);
+            }
+        });
+    }
+
+    pub(super) fn suggestions(self) -> Vec<Suggestion> {
+        let budgets = self.simulation.policy.budgets().iter().zip(self.peaks);
+        let suggestions = budgets.filter(|(_, peaks)| !peaks.is_empty()).map(|(budget, peaks)| {
+            let mut peaks: Vec<u64> = peaks.into_values().collect();
+            peaks.sort_unstable();
+            let per_mille = |share: usize| peaks[(peaks.len() * share).div_ceil(1000) - 1];
+            Suggestion {
+                budget: budget.name.clone(),
+                setting: if matches!(budget.algorithm, Algorithm::Bucket { .. }) { "burst" } else { "limit" },
+                current: budget.algorithm.capacity(budget.limit),
+                callers: peaks.len() as u64,
+                p50: per_mille(500),
+                p99: per_mille(990),
+                p99_9: per_mille(999),
+                max: per_mille(1000),
+            }
+        });
+        suggestions.collect()
+    }
+}

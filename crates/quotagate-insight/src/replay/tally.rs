@@ -1,0 +1,217 @@
+//! Adding up verdicts by budget, caller and time.
+
+use std::cmp::Reverse;
+use std::net::{IpAddr, Ipv6Addr};
+
+use foldhash::fast::RandomState;
+use hashbrown::HashMap;
+use jiff::Timestamp;
+use quotagate_core::{Budget, Micros, Plan, Policy, SECOND, WhenSpent, Who};
+
+use super::event::{Event, Source};
+use super::log::Contents;
+use super::report::{BudgetRow, CallerRow, Changes, Comparison, Report, Timeline};
+use super::simulation::{Simulation, passes};
+use super::suggest::Suggestion;
+use crate::words;
+
+const MOST_STEPS: i64 = 120;
+/// In seconds. A longer step is a whole number of days.
+const STEPS: [i64; 14] = [1, 2, 5, 15, 30, 60, 120, 300, 900, 1800, 3600, 10_800, 21_600, 43_200];
+
+pub(super) struct Tally {
+    ipv6_prefix: u8,
+    users: HashMap<String, CallerTally, RandomState>,
+    addresses: HashMap<Option<IpAddr>, CallerTally, RandomState>,
+    budgets: Vec<BudgetRow>,
+    /// By budget: the requests that pass, but were logged as refused.
+    unanswered: Vec<u64>,
+    timeline: Timeline,
+    start: Micros,
+    against_log: Changes,
+    against: Changes,
+}
+
+#[derive(Default)]
+struct CallerTally {
+    requests: u64,
+    refused_before: u64,
+    /// Budgets and their refusals, with those that shadow budgets would make.
+    refusals: Vec<(u32, u64)>,
+}
+
+impl CallerTally {
+    fn blame(&mut self, budget: u32, row: &mut BudgetRow) {
+        row.refused += 1;
+        match self.refusals.iter_mut().find(|(known, _)| *known == budget) {
+            Some((_, refusals)) => *refusals += 1,
+            None => {
+                row.refused_callers += 1;
+                self.refusals.push((budget, 1));
+            }
+        }
+    }
+}
+
+impl Tally {
+    pub(super) fn new(policy: &Policy, log: &Contents) -> Self {
+        let (first, last) = log.span.unwrap_or_default();
+        let least = (last - first) / SECOND / MOST_STEPS + 1;
+        let step_seconds =
+            STEPS.into_iter().find(|&step| step >= least).unwrap_or((least / 86_400 + 1) * 86_400);
+        let start = first - first % (step_seconds * SECOND);
+        let steps = vec![0; ((last - start) / (step_seconds * SECOND)) as usize + 1];
+        let row = |budget: &Budget| BudgetRow {
+            name: budget.name.clone(),
+            rate: format!(
+                "{}, by {}",
+                words::rate(budget, budget.limit_for(None)),
+                words::per(budget, budget.who != Some(Who::Anonymous))
+            ),
+            shadow: budget.when_spent == WhenSpent::Shadow,
+            ..BudgetRow::default()
+        };
+        Self {
+            ipv6_prefix: policy.ipv6_prefix(),
+            users: HashMap::default(),
+            addresses: HashMap::default(),
+            budgets: policy.budgets().iter().map(row).collect(),
+            unanswered: vec![0; policy.budgets().len()],
+            timeline: Timeline {
+                start: timestamp(start),
+                step_seconds,
+                requests: steps.clone(),
+                refused: steps,
+            },
+            start,
+            against_log: Changes::default(),
+            against: Changes::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, event: &Event, plan: &Plan, refused_before: Option<bool>) {
+        let refused = !passes(plan);
+        let caller = match event.user {
+            "" => self
+                .addresses
+                .entry(event.address.map(|address| network(address, self.ipv6_prefix)))
+                .or_default(),
+            user => self.users.entry_ref(user).or_default(),
+        };
+        caller.requests += 1;
+        // A budget has several claims when readings of the path disagree about its item.
+        for claims in plan.claims.chunk_by(|a, b| a.budget == b.budget) {
+            let budget = claims[0].budget;
+            let row = &mut self.budgets[budget as usize];
+            row.requests += 1;
+            if !refused && row.shadow && claims.iter().any(|claim| !claim.fits) {
+                caller.blame(budget, row);
+            }
+            self.unanswered[budget as usize] += u64::from(!refused && event.source == Source::AuditRefused);
+        }
+        if refused && let Some(claim) = plan.blamed() {
+            caller.blame(claim.budget, &mut self.budgets[claim.budget as usize]);
+        }
+        if let Some(before) = refused_before {
+            caller.refused_before += u64::from(before);
+            self.against.add(before, refused);
+        }
+        if event.source != Source::AccessLog {
+            self.against_log.add(event.source == Source::AuditRefused, refused);
+        }
+        let step = ((event.time - self.start) / (self.timeline.step_seconds * SECOND)) as usize;
+        self.timeline.requests[step] += 1;
+        self.timeline.refused[step] += u64::from(refused);
+    }
+
+    pub(super) fn report(
+        self,
+        simulation: &Simulation,
+        log: Contents,
+        compared: bool,
+        suggestions: Option<Vec<Suggestion>>,
+    ) -> Report {
+        let touched = self.touched_callers(compared);
+        // The callers for whom `figure` is above 0, the greatest first.
+        let ranked = |figure: fn(u64, u64) -> u64| {
+            let figure = |row: &CallerRow| figure(row.refused, row.refused_before.unwrap_or(0));
+            let mut rows: Vec<_> = touched.iter().filter(|row| figure(row) > 0).cloned().collect();
+            rows.sort_by(|a, b| (figure(b), &a.caller).cmp(&(figure(a), &b.caller)));
+            rows
+        };
+        let refusals = ranked(|now, _| now);
+        let gaps = simulation.policy.budgets().iter().enumerate().flat_map(|(position, budget)| {
+            simulation.gaps.of(
+                position,
+                budget,
+                &log,
+                self.budgets[position].requests,
+                self.unanswered[position],
+            )
+        });
+        let (from, to) = log.span.unwrap_or_default();
+        Report {
+            gaps: gaps.collect(),
+            requests: log.requests,
+            refused: self.timeline.refused.iter().sum(),
+            callers: (self.users.len() + self.addresses.len()) as u64,
+            refused_callers: refusals.len() as u64,
+            skipped_lines: log.skipped_lines,
+            skipped: log.skipped,
+            lost_records: log.lost_records,
+            from: timestamp(from),
+            to: timestamp(to),
+            budgets: self.budgets,
+            refusals,
+            against_log: (log.audit_records > 0).then_some(self.against_log),
+            against: compared.then(|| Comparison {
+                changes: self.against,
+                losers: ranked(u64::saturating_sub),
+                gainers: ranked(|now, before| before.saturating_sub(now)),
+            }),
+            suggestions,
+            timeline: self.timeline,
+        }
+    }
+
+    /// The callers whom either policy refuses, or would.
+    fn touched_callers(&self, compared: bool) -> Vec<CallerRow> {
+        let is_touched = |tally: &CallerTally| !tally.refusals.is_empty() || tally.refused_before > 0;
+        let row = |kind, caller, tally: &CallerTally| {
+            let mut refusals = tally.refusals.clone();
+            refusals.retain(|&(budget, _)| !self.budgets[budget as usize].shadow);
+            refusals.sort_by_key(|&(_, refusals)| Reverse(refusals));
+            CallerRow {
+                kind,
+                caller,
+                requests: tally.requests,
+                refused: refusals.iter().map(|(_, refusals)| refusals).sum(),
+                refused_before: compared.then_some(tally.refused_before),
+                budgets: refusals
+                    .iter()
+                    .map(|&(budget, _)| self.budgets[budget as usize].name.clone())
+                    .collect(),
+            }
+        };
+        let name = |address: &Option<IpAddr>| match address {
+            None => "unknown".to_owned(),
+            Some(IpAddr::V4(address)) => address.to_string(),
+            Some(IpAddr::V6(network)) => format!("{network}/{}", self.ipv6_prefix),
+        };
+        let users = self.users.iter().filter(|(_, tally)| is_touched(tally));
+        let addresses = self.addresses.iter().filter(|(_, tally)| is_touched(tally));
+        let users = users.map(|(user, tally)| row("user", user.clone(), tally));
+        users.chain(addresses.map(|(address, tally)| row("address", name(address), tally))).collect()
+    }
+}
+
+#[inline]
+fn network(address: IpAddr, ipv6_prefix: u8) -> IpAddr {
+    let IpAddr::V6(address) = address else { return address };
+    Ipv6Addr::from_bits(address.to_bits() & !u128::MAX.unbounded_shr(ipv6_prefix.into())).into()
+}
+
+fn timestamp(time: Micros) -> Timestamp {
+    Timestamp::from_microsecond(time).unwrap_or_default()
+}

@@ -1,0 +1,51 @@
+//! Rows of text, lined up for a terminal or for Markdown.
+
+/// A heading that starts with `>` aligns its column to the right.
+pub(crate) struct Table {
+    pub(crate) headings: Vec<&'static str>,
+    pub(crate) rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    pub(crate) fn new(headings: &[&'static str], rows: impl IntoIterator<Item = Vec<String>>) -> Self {
+        Self { headings: headings.to_vec(), rows: rows.into_iter().collect() }
+    }
+
+    pub(crate) fn is_right_aligned(&self, column: usize) -> bool {
+        self.headings.get(column).is_some_and(|heading| heading.starts_with('>'))
+    }
+
+    pub(crate) fn labels(&self) -> Vec<String> {
+        self.headings.iter().map(|heading| heading.trim_start_matches('>').to_owned()).collect()
+    }
+
+    pub(crate) fn text(&self) -> String {
+        let labels = self.labels();
+        let rows = || std::iter::once(&labels).chain(&self.rows);
+        let widest =
+            |column: usize| rows().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
+        let widths: Vec<usize> =
+            (0..labels.len()).map(|column| widest(column).unwrap_or(0).min(100)).collect();
+        let padded =
+            |(column, (cell, &width)): (usize, (&String, &usize))| match self.is_right_aligned(column) {
+                true => format!("  {cell:>width$}"),
+                false => format!("  {cell:width$}"),
+            };
+        let line = |row: &Vec<String>| row.iter().zip(&widths).enumerate().map(padded).collect::<String>();
+        rows().map(|row| format!("{}\n", line(row).trim_end())).collect()
+    }
+
+    pub(crate) fn markdown(&self) -> String {
+        let line = |row: &Vec<String>| {
+            let cells: Vec<String> = row.iter().map(|cell| cell.replace('|', "\\|")).collect();
+            format!("| {} |", cells.join(" | "))
+        };
+        let rule = |column| if self.is_right_aligned(column) { "--:|" } else { "---|" };
+        let mut lines = vec![
+            line(&self.labels()),
+            format!("|{}", (0..self.headings.len()).map(rule).collect::<String>()),
+        ];
+        lines.extend(self.rows.iter().map(line));
+        lines.join("\n")
+    }
+}

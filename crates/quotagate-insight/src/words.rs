@@ -1,0 +1,207 @@
+//! A policy's settings in plain English. A new setting of a budget or route gets its sentence here, in
+//! [`budget_notes`] or [`route_notes`], and so reaches both `explain` and `docs`.
+
+use quotagate_core::outline::{Reach, RouteOutline};
+use quotagate_core::{Algorithm, Auth, Budget, Cost, Count, Micros, SECOND, WhenSpent};
+
+/// `1,200`
+pub(crate) fn number(value: u64) -> String {
+    let digits = value.to_string();
+    let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
+    groups.join(",")
+}
+
+/// `1 row`, `1,200 rows`
+pub(crate) fn counted(value: u64, noun: &str) -> String {
+    format!("{} {noun}{}", number(value), if value == 1 { "" } else { "s" })
+}
+
+/// `a, b and c`
+pub(crate) fn list<T: ToString>(items: impl IntoIterator<Item = T>, conjunction: &str) -> String {
+    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    match items.split_last() {
+        Some((last, others)) if !others.is_empty() => format!("{} {conjunction} {last}", others.join(", ")),
+        _ => items.concat(),
+    }
+}
+
+/// Text that Markdown shows as it is.
+pub(crate) fn code(text: impl AsRef<str>) -> String {
+    let text = printable(text.as_ref());
+    match text.split(|c| c != '`').map(str::len).max().unwrap_or(0) {
+        0 => format!("`{text}`"),
+        longest => format!("{0} {text} {0}", "`".repeat(longest + 1)),
+    }
+}
+
+/// Text with its control and invisible characters spelled out, so that it cannot steer a terminal.
+pub(crate) fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for piece in text.split_inclusive(['"', '\'', '\\']) {
+        let plain = piece.trim_end_matches(['"', '\'', '\\']);
+        shown.extend(plain.escape_debug());
+        shown.push_str(&piece[plain.len()..]);
+    }
+    shown
+}
+
+/// `1 minute`, `90 seconds`
+pub(crate) fn duration(length: Micros) -> String {
+    let units =
+        [(86_400 * SECOND, "day"), (3600 * SECOND, "hour"), (60 * SECOND, "minute"), (SECOND, "second")];
+    let (unit, name) =
+        units.into_iter().find(|(unit, _)| length % unit == 0).unwrap_or((1000, "millisecond"));
+    counted((length / unit).unsigned_abs(), name)
+}
+
+/// `minute`, `5 hours`, `month`
+pub(crate) fn period(budget: &Budget) -> String {
+    let months = match &budget.algorithm {
+        Algorithm::Calendar(calendar) => calendar.months,
+        _ => None,
+    };
+    let length = months.map_or_else(|| duration(budget.window), |months| counted(months.into(), "month"));
+    length.strip_prefix("1 ").unwrap_or(&length).to_owned()
+}
+
+/// `600 per minute`, `5 at a time`
+pub(crate) fn rate(budget: &Budget, figure: u64) -> String {
+    let unit = match budget.cost {
+        Cost::Units(1) => None,
+        Cost::Units(_) | Cost::ResponseHeader(_) => Some("unit"),
+    };
+    let unit = if matches!(budget.count, Count::Failures(_)) { unit.or(Some("failure")) } else { unit };
+    let amount = unit.map_or_else(|| number(figure), |unit| counted(figure, unit));
+    if budget.holds_slot() {
+        format!("{amount} at a time")
+    } else {
+        format!("{amount} per {}", period(budget))
+    }
+}
+
+/// What one counter is for: `API key and endpoint`. A caller who has not signed in is an address.
+pub(crate) fn per(budget: &Budget, signed_in: bool) -> String {
+    let mut parts = Vec::new();
+    for name in budget.per.names() {
+        let part = match name {
+            "user" | "key" | "org" if !signed_in => "IP address",
+            "address" => "IP address",
+            "key" => "API key",
+            "org" => "organization",
+            "global" => "all callers together",
+            name => name,
+        };
+        if !parts.contains(&part) {
+            parts.push(part);
+        }
+    }
+    list(parts, "and")
+}
+
+/// When spent quota comes back.
+pub(crate) fn refill(budget: &Budget) -> String {
+    let window = duration(budget.window);
+    match &budget.algorithm {
+        Algorithm::Rolling => "The window slides: what you spend comes back one window later.".into(),
+        Algorithm::Fixed => format!("The whole quota comes back {window} after your first request."),
+        Algorithm::Calendar(calendar) => {
+            let zone = calendar.zone.as_ref().and_then(|zone| zone.iana_name()).unwrap_or("UTC");
+            format!(
+                "The whole quota comes back every {}, by the clock and calendar in {zone}.",
+                period(budget)
+            )
+        }
+        Algorithm::Bucket { burst: Some(burst) } => {
+            format!("Quota comes back evenly, and up to {} can be spent at once.", number(*burst))
+        }
+        Algorithm::Bucket { burst: None } => "Quota comes back evenly, and can all be spent at once.".into(),
+        Algorithm::Concurrent => "A request holds its place until its response has ended.".into(),
+    }
+}
+
+/// What is particular about a budget, a sentence each. All of it may be published.
+pub(crate) fn budget_notes(budget: &Budget) -> Vec<String> {
+    let count = match &budget.count {
+        Count::Admitted => None,
+        Count::Attempts => Some("Requests that another limit refuses count too.".to_owned()),
+        Count::Failures(success) => {
+            let statuses = success.iter().map(|range| match (range.start(), range.end()) {
+                (start, end) if start == end => start.to_string(),
+                (start, _) => format!("{}xx", start / 100),
+            });
+            Some(format!("Only failures count: a request answered with {} is free.", list(statuses, "or")))
+        }
+    };
+    let cost = match &budget.cost {
+        Cost::Units(1) => None,
+        Cost::Units(units) => Some(format!("Each request costs {}.", counted(*units, "unit"))),
+        Cost::ResponseHeader(name) => Some(format!(
+            "A request costs what the {} header of its response says, and at least 1. One that overdraws the quota holds back those after it.",
+            code(name)
+        )),
+    };
+    let when_spent = match budget.when_spent {
+        WhenSpent::Refuse => None,
+        WhenSpent::Shadow => Some("It refuses nothing, and only records what it would refuse.".to_owned()),
+    };
+    let own_figure = budget.key_default.map(|default| {
+        let (default, most) = (number(default.min(budget.limit)), number(budget.limit));
+        format!("Each key has a limit of its own: {default} unless it was given another, and at most {most}.")
+    });
+    let strangers = (count.is_none() && budget.gives_back(404))
+        .then(|| "A request answered with 401, 403 or 404 is free.".to_owned());
+    [count, cost, when_spent, own_figure, strangers].into_iter().flatten().collect()
+}
+
+/// One setting of a route.
+pub(crate) struct RouteNote {
+    pub(crate) text: String,
+    /// Whether it belongs on the API's public page.
+    pub(crate) public: bool,
+}
+
+pub(crate) fn route_notes(RouteOutline { reach: _, auth, scopes, timeout }: &RouteOutline) -> Vec<RouteNote> {
+    let public = |text| RouteNote { text, public: true };
+    let internal = |text| RouteNote { text, public: false };
+    let auth = auth.map(|auth| RouteNote { text: sign_in(auth).to_owned(), public: auth != Auth::Optional });
+    let timeout = timeout.map(|timeout| duration(timeout.as_micros() as Micros));
+    let timeout = timeout.map(|timeout| internal(format!("The upstream has {timeout} to start its answer.")));
+    [auth, needed_scopes(scopes).map(public), timeout].into_iter().flatten().collect()
+}
+
+pub(crate) fn sign_in(auth: Auth) -> &'static str {
+    match auth {
+        Auth::Ignore => "Always counted as anonymous, whatever credentials are sent.",
+        Auth::Optional => "Credentials are optional.",
+        Auth::Required => "Needs credentials.",
+        Auth::ItemKey => "Needs a key that was issued for this `{item}`.",
+    }
+}
+
+pub(crate) fn needed_scopes(scopes: &[String]) -> Option<String> {
+    let noun = if scopes.len() == 1 { "scope" } else { "scopes" };
+    (!scopes.is_empty()).then(|| format!("Needs the {} {noun}.", list(scopes.iter().map(code), "and")))
+}
+
+/// `` `from` and `to` lie more than 7 days apart ``
+pub(crate) fn query_span(reach: &Reach) -> Option<String> {
+    let (from, to, over) = reach.query_span?;
+    Some(format!("{} and {} lie more than {} apart", code(from), code(to), duration(over)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_read_naturally() {
+        assert_eq!([0, 999, 1000, 1_234_567].map(number), ["0", "999", "1,000", "1,234,567"]);
+        assert_eq!([60, 90, 604_800].map(|s| duration(s * SECOND)), ["1 minute", "90 seconds", "7 days"]);
+    }
+
+    #[test]
+    fn text_stays_text() {
+        assert_eq!(printable("\u{1b}[2J\n\u{202e}O'Néil \"\\\""), "\\u{1b}[2J\\n\\u{202e}O'Néil \"\\\"");
+        assert_eq!(code("a`<b>"), "`` a`<b> ``");
+    }
+}

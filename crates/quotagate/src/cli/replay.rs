@@ -1,0 +1,115 @@
+//! `quotagate replay`
+
+use std::fs::File;
+use std::io::{IsTerminal, stdin};
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use quotagate_insight::replay::{self, Error, Log};
+
+use super::BadInput;
+use super::tuned::Tuned;
+use crate::policy_files::PolicyFiles;
+
+#[derive(clap::Args)]
+pub(super) struct Replay {
+    #[command(flatten)]
+    tuned: Tuned,
+    /// Access logs or audit exports, plain or gzip; none, or `-`, is standard input
+    #[arg(value_name = "LOG")]
+    logs: Vec<PathBuf>,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also write the report as a web page with charts
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Find the limits that 99% and 99.9% of callers stay within
+    #[arg(long)]
+    suggest: bool,
+    /// Show who gains and who loses against this policy
+    #[arg(long, value_name = "OLD_POLICY")]
+    against: Option<PathBuf>,
+}
+
+impl Replay {
+    pub(super) fn run(mut self) -> anyhow::Result<()> {
+        let old = |path| PolicyFiles { policy: Some(path), overrides: None, default_limit: None }.load();
+        let against = self.against.take().map(old).transpose()?;
+        let replay = replay::Replay { policy: self.tuned.load()?, against, suggest: self.suggest };
+        self.html.as_deref().map(check_page_path).transpose()?;
+
+        let log = self.read_logs()?;
+        let bar = progress_bar("Replaying {wide_bar} {percent:>3}%  {eta} left", log.requests())?;
+        let report = replay.run(log, |done| bar.set_position(done)).map_err(blame)?;
+        drop(bar);
+
+        super::print(&if self.json {
+            serde_json::to_string_pretty(&report)? + "\n"
+        } else {
+            report.to_string()
+        })?;
+        let Some(path) = &self.html else { return Ok(()) };
+        let page = report.html(&self.tuned.policy.file_name().unwrap_or_default().to_string_lossy());
+        std::fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    fn read_logs(&self) -> anyhow::Result<Log> {
+        if self.logs.is_empty() && stdin().is_terminal() {
+            return Err(BadInput("name a log to replay, or pipe one in".into()).into());
+        }
+        let standard_input = [PathBuf::from("-")];
+        let paths = if self.logs.is_empty() { &standard_input[..] } else { &self.logs };
+        let unreadable = |path: &Path| BadInput(format!("cannot read {}", path.display()));
+        // A mistyped name is reported before the long work starts.
+        let mut total = 0;
+        for path in paths.iter().filter(|path| **path != standard_input[0]) {
+            total += path.metadata().with_context(|| unreadable(path))?.len();
+        }
+        let template =
+            if total == 0 { "Reading {bytes}" } else { "Reading {wide_bar} {bytes} of {total_bytes}" };
+        let bar = progress_bar(template, total)?;
+        let mut log = Log::default();
+        for path in paths {
+            let read = if *path == standard_input[0] {
+                log.read("stdin", bar.wrap_read(stdin().lock()))
+            } else {
+                log.read(
+                    &path.to_string_lossy(),
+                    bar.wrap_read(File::open(path).with_context(|| unreadable(path))?),
+                )
+            };
+            read.map_err(blame)?;
+        }
+        Ok(log)
+    }
+}
+
+/// `--html *.log` would take the first log for the page, and write over it.
+fn check_page_path(path: &Path) -> Result<(), BadInput> {
+    let is_page = path
+        .extension()
+        .is_some_and(|end| end.eq_ignore_ascii_case("html") || end.eq_ignore_ascii_case("htm"));
+    if !is_page && path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0) {
+        return Err(BadInput(format!(
+            "--html would overwrite {}; name a page, such as report.html",
+            path.display()
+        )));
+    }
+    Ok(())
+}
+
+/// It shows only if standard error is a terminal.
+fn progress_bar(template: &str, length: u64) -> anyhow::Result<ProgressBar> {
+    Ok(ProgressBar::new(length)
+        .with_style(ProgressStyle::with_template(template)?)
+        .with_finish(ProgressFinish::AndClear))
+}
+
+fn blame(error: Error) -> anyhow::Error {
+    match error {
+        Error::Sort(_) => error.into(),
+        _ => BadInput(format!("{:#}", anyhow::Error::from(error))).into(),
+    }
+}

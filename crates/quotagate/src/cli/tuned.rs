@@ -1,0 +1,26 @@
+//! The arguments of a command that looks at a policy without serving it.
+
+use std::path::PathBuf;
+
+use quotagate_core::{Policy, Rate};
+
+use crate::policy_files::PolicyFiles;
+
+#[derive(clap::Args)]
+pub(super) struct Tuned {
+    /// The policy file
+    pub(super) policy: PathBuf,
+    /// A JSON file that retunes the policy's budgets
+    #[arg(long, env = "QUOTAGATE_OVERRIDES", value_name = "FILE")]
+    overrides: Option<PathBuf>,
+    /// The default budget, as given to `serve`
+    #[arg(long, env = "QUOTAGATE_DEFAULT_LIMIT", value_name = "LIMIT/WINDOW")]
+    default_limit: Option<Rate>,
+}
+
+impl Tuned {
+    pub(super) fn load(&self) -> anyhow::Result<Policy> {
+        let (policy, overrides) = (Some(self.policy.clone()), self.overrides.clone());
+        PolicyFiles { policy, overrides, default_limit: self.default_limit }.load()
+    }
+}
