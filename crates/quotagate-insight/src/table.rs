@@ -11,7 +11,12 @@ impl Table {
         Self { headings: headings.to_vec(), rows: rows.into_iter().collect() }
     }
 
-    pub(crate) fn is_right_aligned(&self, column: usize) -> bool {
+    /// Each cell of a row, and whether it is aligned to the right.
+    pub(crate) fn aligned<'a>(&'a self, row: &'a [String]) -> impl Iterator<Item = (&'a String, bool)> {
+        row.iter().enumerate().map(|(column, cell)| (cell, self.is_right_aligned(column)))
+    }
+
+    fn is_right_aligned(&self, column: usize) -> bool {
         self.headings.get(column).is_some_and(|heading| heading.starts_with('>'))
     }
 

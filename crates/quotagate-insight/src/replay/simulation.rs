@@ -10,6 +10,9 @@ use super::event::{Event, Source};
 use super::gaps::Gaps;
 use crate::person::Person;
 
+/// What a log has for a status when the caller did not wait for one.
+const HUNG_UP: u16 = 499;
+
 pub(super) struct Simulation {
     pub(super) policy: Policy,
     pub(super) gaps: Gaps,
@@ -65,7 +68,8 @@ impl Simulation {
 
         // What the upstream would have said to a request that never reached it is not known. Its
         // charges stay, as those of a caller who hangs up do.
-        let status = Some(event.status).filter(|_| event.source != Source::AuditRefused && !turned_away);
+        let answered = event.source != Source::AuditRefused && event.status != HUNG_UP;
+        let status = if turned_away { Some(401) } else { answered.then_some(event.status) };
         if plan.claims.iter().any(|claim| claim.granted > 0 && is_undone(&self.policy, claim, status))
             && passes(&plan)
         {

@@ -12,6 +12,7 @@ mod counting;
 mod forwarding;
 mod framing;
 mod headers;
+mod insight;
 mod limits;
 mod matching;
 mod reload;

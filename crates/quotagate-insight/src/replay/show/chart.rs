@@ -20,8 +20,8 @@ pub(super) struct Chart {
 
 pub(super) struct Bar {
     pub(super) left: f64,
-    pub(super) height: f64,
-    pub(super) refused_height: f64,
+    /// Style classes and heights, from the back to the front.
+    pub(super) layers: [(&'static str, f64); 2],
     pub(super) label: String,
 }
 
@@ -51,8 +51,7 @@ impl Chart {
             let (requests, refused) = (number(timeline.requests[step]), timeline.refused[step]);
             Bar {
                 left: step as f64 * slot,
-                height: visible(total),
-                refused_height: visible(refused),
+                layers: [("passed", visible(total)), ("refused", visible(refused))],
                 label: format!("{}: {} of {requests} refused", time(step).strftime("%F %T"), number(refused)),
             }
         };

@@ -20,6 +20,13 @@ struct Page {
     sections: Vec<Section>,
 }
 
+impl Section {
+    /// A row's share of refusals, as text and in percent.
+    fn meter(&self, row: &usize) -> Option<(String, f64)> {
+        self.shares.get(*row).map(|&share| (percent(share), share * 100.0))
+    }
+}
+
 impl Report {
     /// The report as a web page, under the name of its policy.
     pub fn html(&self, policy: &str) -> String {

@@ -1,0 +1,57 @@
+use quotagate_insight::docs::page;
+
+use crate::{assert_text, budget, policy};
+
+#[test]
+fn the_page_shows_the_policys_own_headers_and_refusal() {
+    let refusal = "[refusal]\ncontent_type = \"application/json\"\nbody = { wait = \"{retry_after}\" }\n";
+    let api = budget("api", 1500, "match = [\"POST|PUT /v1/{*rest}\"]\nper = \"key\"\nalgorithm = \"fixed\"");
+    let present = [
+        "| `api` | `POST, PUT /v1/*` | 1,500 per minute | API key |",
+        "| `default` |",
+        "RateLimit-Remaining: 1499",
+        "429 Too Many Requests\nContent-Type: application/json\nRetry-After: 45\n",
+        "{\n  \"wait\": 45\n}",
+    ];
+    assert_text(
+        &page(&policy(&format!("headers = [\"trio\"]\n{refusal}{api}"))),
+        &present,
+        &["RateLimit-Policy", "X-Rate"],
+    );
+
+    let daily = format!("headers = [\"x-ratelimit\"]\n{}", budget("api", 9, "header_suffix = \"day\""));
+    assert_text(&page(&policy(&daily)), &["X-RateLimit-Remaining-day: 8"], &["`default`"]);
+}
+
+#[test]
+fn nothing_internal_is_published() {
+    let text = [
+        "exempt = [\"/internal/metrics\"]\n".to_owned(),
+        budget("trial", 1, "when_spent = \"shadow\""),
+        budget("partner", 2, "addresses = [\"192.0.2.0/24\"]"),
+        budget("api", 30, "except_addresses = [\"10.0.0.0/8\"]"),
+        "[[route]]\nmatch = [\"/slow\"]\ntimeout = \"5s\"".to_owned(),
+    ];
+    let absent = ["internal", "trial", "partner", "192.0.2", "10.0.0", "/slow"];
+    assert_text(&page(&policy(&text.concat())), &["RateLimit-Policy: \"api\";q=30;w=60\n"], &absent);
+}
+
+#[test]
+fn every_kind_of_budget_has_a_refusal_to_show() {
+    for more in [
+        "algorithm = \"bucket\"\nburst = 3",
+        "algorithm = \"calendar\"\ntime_zone = \"Europe/Berlin\"",
+        "algorithm = \"concurrent\"",
+        "cost = 4",
+        "count = \"failures\"",
+        "match = []",
+        "addresses = [\"192.0.2.0/24\"]",
+        "when_spent = \"shadow\"",
+    ] {
+        assert_text(
+            &page(&policy(&budget("api", 10, more))),
+            &["\"code\": \"rate_limited\"", "Retry-After: "],
+            &[],
+        );
+    }
+}
