@@ -2,6 +2,7 @@
 
 pub(crate) mod library;
 mod many_budgets;
+mod many_keys;
 mod proxy;
 mod refusal;
 mod replay;
@@ -27,4 +28,9 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         run: many_budgets::run,
     },
     Scenario { name: "replay", about: "A log of 10,000,000 lines replayed", run: replay::run },
+    Scenario {
+        name: "many-keys",
+        about: "Requests spread over 1,000,000 keys, beside one key",
+        run: many_keys::run,
+    },
 ];
