@@ -63,7 +63,9 @@ async fn replaying_the_audit_export_gives_the_verdicts_that_were_given_live() {
         budget("item", 5, "match = [\"/servers/{item}\"]\nper = \"item\""),
         budget("trial", 3, "match = [\"/reports\"]\nwhen_spent = \"shadow\""),
     ];
-    let (gateway, _upstream) = serve_behind_proxy(&policy.concat()).await;
+    // Of two waits that are equal to the millisecond, a record cannot tell which was the longer.
+    let policy = policy.concat().replacen("1h", "10m", 1);
+    let (gateway, _upstream) = serve_behind_proxy(&policy).await;
     let keys = [gateway.key("ada").await, gateway.key("ada").await, gateway.key("=bob").await];
     let mut refusals = Vec::new();
     for n in 0..120 {
