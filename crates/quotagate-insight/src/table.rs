@@ -1,5 +1,7 @@
 //! Rows of text, lined up for a terminal or for Markdown.
 
+use unicode_width::UnicodeWidthStr;
+
 /// A heading that starts with `>` aligns its column to the right.
 pub(crate) struct Table {
     pub(crate) headings: Vec<&'static str>,
@@ -27,16 +29,13 @@ impl Table {
     pub(crate) fn text(&self) -> String {
         let labels = self.labels();
         let rows = || std::iter::once(&labels).chain(&self.rows);
-        let widest =
-            |column: usize| rows().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
-        let widths: Vec<usize> =
-            (0..labels.len()).map(|column| widest(column).unwrap_or(0).min(100)).collect();
-        let padded =
-            |(column, (cell, &width)): (usize, (&String, &usize))| match self.is_right_aligned(column) {
-                true => format!("  {cell:>width$}"),
-                false => format!("  {cell:width$}"),
-            };
-        let line = |row: &Vec<String>| row.iter().zip(&widths).enumerate().map(padded).collect::<String>();
+        let widest = |column: usize| rows().filter_map(|row| row.get(column)).map(|cell| cell.width()).max();
+        let widths: Vec<usize> = (0..labels.len()).map(|column| widest(column).unwrap_or(0)).collect();
+        let padded = |((cell, right), width): ((&String, bool), &usize)| {
+            let padding = " ".repeat(width - cell.width());
+            if right { format!("  {padding}{cell}") } else { format!("  {cell}{padding}") }
+        };
+        let line = |row: &[String]| self.aligned(row).zip(&widths).map(padded).collect::<String>();
         rows().map(|row| format!("{}\n", line(row).trim_end())).collect()
     }
 

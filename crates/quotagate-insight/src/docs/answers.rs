@@ -49,6 +49,7 @@ pub(super) fn sections(policy: &Policy, budgets: &[&Budget]) -> Vec<String> {
         "Responses say where you stand, so that you can slow down before you are refused.".to_owned(),
         fenced(&format!("HTTP/1.1 200 OK\n{}", head(&passed))),
         Table::new(&["Header", "Meaning"], rows).markdown(),
+        "With your credentials, `GET /_quotagate/usage` gives the same figures as JSON, and spends none of these quotas.".to_owned(),
         "## When you reach a limit".to_owned(),
         "The request is not carried out, and you get a response like this:".to_owned(),
         fenced(&format!("HTTP/1.1 429 Too Many Requests\n{}\n\n{body}", head(&refused))),

@@ -1,5 +1,7 @@
 //! The sections that say what the limits are.
 
+use std::cmp::Reverse;
+
 use quotagate_core::outline::Reach;
 use quotagate_core::{Budget, Per, Policy, Who};
 
@@ -33,7 +35,7 @@ fn row(budget: &Budget) -> Vec<String> {
         _ => requests(&budget.reach()),
     };
     let per = words::per(budget, budget.who != Some(Who::Anonymous));
-    let per = per.chars().take(1).flat_map(char::to_uppercase).chain(per.chars().skip(1)).collect();
+    let per = recased(&per, char::to_uppercase);
     vec![code(&budget.name), applies_to, words::rate(budget, budget.limit_for(None)), per]
 }
 
@@ -88,13 +90,18 @@ fn counting(policy: &Policy, budgets: &[&Budget]) -> String {
             None => notes.push((note, vec![code(&budget.name)])),
         }
     }
-    let mut points: Vec<String> = (notes.into_iter())
-        .map(
-            |(note, names)| {
-                if names.len() == budgets.len() { note } else { format!("{}: {note}", list(names, "and")) }
-            },
-        )
-        .collect();
+    // The most usual way to refill is stated as the rule, and the others as its exceptions.
+    let kinds = notes
+        .iter()
+        .take_while(|(note, _)| budgets.iter().any(|budget| words::refill(budget) == *note))
+        .count();
+    notes[..kinds].sort_by_key(|(_, names)| Reverse(names.len()));
+    let point = |(position, (note, names)): (usize, (String, Vec<String>))| match position {
+        _ if names.len() == budgets.len() => note,
+        0 if names.len() > 1 => format!("Unless noted below, {}", recased(&note, char::to_lowercase)),
+        _ => format!("For {}, {}", list(names, "and"), recased(&note, char::to_lowercase)),
+    };
+    let mut points: Vec<String> = notes.into_iter().enumerate().map(point).collect();
 
     let counted_by = |parts: &[&str]| {
         budgets.iter().any(|budget| {
@@ -135,4 +142,9 @@ fn routes(policy: &Policy) -> Vec<String> {
     } else {
         vec!["## Rules for particular endpoints".to_owned(), table.markdown()]
     }
+}
+
+/// Text with its first letter changed.
+fn recased<I: Iterator<Item = char>>(text: &str, change: fn(char) -> I) -> String {
+    text.chars().take(1).flat_map(change).chain(text.chars().skip(1)).collect()
 }

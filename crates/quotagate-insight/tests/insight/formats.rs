@@ -29,7 +29,7 @@ fn every_format_gives_the_same_request() {
         &record(json!({"path": "/_quotagate/usage"})),
         &record(json!({"kind": "gap", "lost": 7})),
         "Status;time;method;path;address;user",
-        "200;2026-03-04T10:00:00Z;POST;\"/a\";192.0.2.1;ada",
+        "200.0;2026-03-04T10:00:00Z;POST;\"/a\";192.0.2.1;ada",
     ];
     let report = replay(&policy, log.join("\n"));
     assert_eq!(report["skipped"], json!([]));
@@ -47,7 +47,8 @@ fn the_way_a_file_was_saved_changes_nothing() {
     let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let latin1 = log.trim_end().chars().map(|c| c as u8).collect();
     let joined = [gzip(&log[..10]), gzip(&log[10..])].concat();
-    for saved in [gzip(&windows), windows.into_bytes(), utf16, latin1, joined] {
+    for saved in [gzip(&windows), windows.into_bytes(), utf16, latin1, joined, log.replace('\n', "\r").into()]
+    {
         assert_eq!(replay(&policy, saved), replay(&policy, &log));
     }
 }

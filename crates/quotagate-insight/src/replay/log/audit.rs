@@ -2,7 +2,7 @@
 
 use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
 
-use super::{Fault, Line, address, length, plausible, rfc3339};
+use super::{Fault, Line, address, length, plausible, rfc3339, status};
 use crate::replay::event::{Event, Source};
 
 /// The fields of a record that replay uses. Empty text is an absent field.
@@ -11,20 +11,20 @@ pub(super) struct Record<'a> {
     pub(super) kind: &'a str,
     pub(super) method: &'a str,
     pub(super) path: &'a str,
-    pub(super) status: Option<u16>,
+    pub(super) status: Option<f64>,
     pub(super) address: &'a str,
     pub(super) user: &'a str,
     pub(super) key: &'a str,
     pub(super) budget: &'a str,
     pub(super) duration_ms: Option<f64>,
-    pub(super) lost: Option<u64>,
+    pub(super) lost: Option<f64>,
 }
 
 impl<'a> Record<'a> {
     pub(super) fn line(self) -> Result<Line<'a>, Fault> {
         let time = plausible(rfc3339(self.time))?;
         match self.kind {
-            "gap" => return Ok(Line::Gap(self.lost.unwrap_or(0))),
+            "gap" => return Ok(Line::Gap(self.lost.unwrap_or(0.0) as u64)),
             "admin" => return Ok(Line::Other),
             "request" | "" => {}
             _ => return Err("its kind is not request, admin or gap"),
@@ -33,7 +33,10 @@ impl<'a> Record<'a> {
         if self.path.starts_with("/_quotagate/") {
             return Ok(Line::Other);
         }
-        let status = self.status.filter(|_| !self.method.is_empty()).ok_or("it has no method and status")?;
+        if self.method.is_empty() {
+            return Err("it has no method");
+        }
+        let status = status(self.status)?;
         let refused = matches!(status, 413 | 429) && !self.budget.is_empty();
         Ok(Line::Request(Event {
             time,
@@ -95,8 +98,8 @@ impl Columns {
             self.positions.map(|position| {
                 position.and_then(|position| cells.get(position)).map_or("", |cell| unguarded(cell.trim()))
             });
-        let duration_ms = duration_ms.replace(',', ".").parse().ok();
-        let (status, lost) = (status.parse().ok(), lost.parse().ok());
+        let [status, duration_ms, lost] =
+            [status, duration_ms, lost].map(|cell| cell.replace(',', ".").parse().ok());
         Record { time, kind, method, path, status, address, user, key, budget, duration_ms, lost }
             .line()
             .map(take)

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::audit::Record;
-use super::{Fault, Line, address, length, plausible, rfc3339};
+use super::{Fault, Line, address, length, plausible, rfc3339, status};
 use crate::replay::event::Event;
 
 /// Text that is borrowed from the line unless it has escapes.
@@ -22,7 +22,7 @@ fn text<'a>(field: &'a Option<Text>) -> &'a str {
 #[derive(Deserialize)]
 #[serde(bound(deserialize = "'de: 'a"))]
 struct Fields<'a> {
-    status: Option<u16>,
+    status: Option<f64>,
     // Caddy
     logger: Option<Text<'a>>,
     ts: Option<Value>,
@@ -47,7 +47,7 @@ struct Fields<'a> {
     #[serde(rename = "RequestPath")]
     request_path: Option<Text<'a>>,
     #[serde(rename = "DownstreamStatus")]
-    downstream_status: Option<u16>,
+    downstream_status: Option<f64>,
     // Quotagate
     time: Option<Text<'a>>,
     kind: Option<Text<'a>>,
@@ -58,7 +58,7 @@ struct Fields<'a> {
     key: Option<Text<'a>>,
     budget: Option<Text<'a>>,
     duration_ms: Option<f64>,
-    lost: Option<u64>,
+    lost: Option<f64>,
 }
 
 #[derive(Deserialize)]
@@ -107,7 +107,7 @@ impl Fields<'_> {
             time: plausible(Some(end - duration.map_or(0, length)))?,
             end: duration.map(|_| end),
             address: Some(address(text(client))?),
-            status: self.status.ok_or("it has no status")?,
+            status: status(self.status)?,
             method: &request.method.0,
             target: &request.uri.0,
             host: text(&request.host),
@@ -126,7 +126,7 @@ impl Fields<'_> {
             time,
             end: self.nanoseconds.map(|nanoseconds| time + length(nanoseconds / 1000.0)),
             address: Some(address(client.trim())?),
-            status: self.downstream_status.ok_or("it has no status")?,
+            status: status(self.downstream_status)?,
             method: Some(text(&self.request_method))
                 .filter(|method| !method.is_empty())
                 .ok_or("it has no method")?,

@@ -76,7 +76,9 @@ impl Log {
             let mut quoted = columns.is_some() && audit::has_odd_quotes(&bytes);
             while quoted {
                 let length = read_line(&mut input, &mut bytes).map_err(failed)?;
-                quoted = length > 0 && !audit::has_odd_quotes(&bytes[bytes.len() - length..]);
+                quoted = length > 0
+                    && bytes.len() < LONGEST_LINE
+                    && !audit::has_odd_quotes(&bytes[bytes.len() - length..]);
                 next_number += u64::from(length > 0);
             }
             let whole = str::from_utf8(&bytes).map_or_else(|_| String::from_utf8_lossy(&bytes), Into::into);
@@ -162,24 +164,25 @@ fn text_of<'a>(mut input: impl Read + 'a) -> io::Result<impl Read + 'a> {
     Ok(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes))
 }
 
-/// Appends a line, of which no more is kept than makes `bytes` [`LONGEST_LINE`] long.
+/// Appends a line with its ending, and gives how much that was. No more is kept than makes `bytes`
+/// [`LONGEST_LINE`] long.
 #[inline]
 fn read_line(input: &mut impl BufRead, bytes: &mut Vec<u8>) -> io::Result<usize> {
     let before = bytes.len();
-    while bytes.len() < LONGEST_LINE {
+    loop {
         let buffer = input.fill_buf()?;
-        let end = memchr::memchr(b'\n', buffer);
-        let length = end.map_or(buffer.len(), |end| end + 1);
-        bytes.extend_from_slice(&buffer[..length]);
+        let end = memchr::memchr2(b'\n', b'\r', buffer);
+        let (length, ending) = end.map_or((buffer.len(), None), |end| (end + 1, Some(buffer[end])));
+        bytes.extend_from_slice(&buffer[..length.min(LONGEST_LINE.saturating_sub(bytes.len()))]);
         input.consume(length);
-        if end.is_some() || length == 0 {
-            break;
+        if ending == Some(b'\r') && input.fill_buf()?.starts_with(b"\n") {
+            input.consume(1);
+            bytes.push(b'\n');
         }
-        if bytes.len() >= LONGEST_LINE {
-            input.skip_until(b'\n')?;
+        if ending.is_some() || length == 0 {
+            return Ok(bytes.len() - before);
         }
     }
-    Ok(bytes.len() - before)
 }
 
 /// Servers log whatever name came with Basic authentication: also a wrong one, or an API key.
@@ -213,4 +216,12 @@ fn rfc3339(text: &str) -> Option<Micros> {
 /// A duration in microseconds, which no arithmetic on times can overflow with.
 fn length(micros: f64) -> Micros {
     (micros as Micros).clamp(0, LATEST_TIME)
+}
+
+/// Data frames write a whole number as `200.0`.
+fn status(number: Option<f64>) -> Result<u16, Fault> {
+    number
+        .filter(|number| (0.0..1000.0).contains(number))
+        .map(|number| number as u16)
+        .ok_or("it has no status")
 }

@@ -38,7 +38,8 @@ fn harmless_start(line: &str) -> String {
     let mut shown = String::new();
     for piece in line.split_inclusive(|c| !is_in_word(c)) {
         let word = piece.trim_end_matches(|c| !is_in_word(c));
-        let plain = word.len() <= 12 && word.chars().all(char::is_alphabetic) || word.len() <= 4;
+        let in_a_time = word.len() <= 5 && word.chars().all(|c| c.is_ascii_digit() || c == 'T');
+        let plain = word.len() <= 4 || in_a_time || word.len() <= 12 && word.chars().all(char::is_alphabetic);
         if !plain || piece == "/" || shown.len() > SHOWN_CHARACTERS {
             return shown + "…";
         }
