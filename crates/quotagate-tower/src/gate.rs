@@ -90,46 +90,49 @@ impl Gate {
 
     /// Counts a request from `peer`, and answers it with a refusal or with what `upstream` gives. An
     /// `Arc<Profile>` among its extensions is a caller whom the application has signed in.
-    pub async fn handle<In, Out, Call>(
+    #[allow(clippy::manual_async_fn, reason = "an `async fn` would hold the request twice")]
+    pub fn handle<In, Out, Call>(
         &self,
         mut request: Request<In>,
         peer: IpAddr,
         upstream: impl FnOnce(Request<In>, Admission) -> Call,
-    ) -> Response<GateBody<Out>>
+    ) -> impl Future<Output = Response<GateBody<Out>>>
     where
         In: Body<Error: Into<Box<dyn std::error::Error + Send + Sync>>>,
         Call: Future<Output = Result<Response<Out>, Problem>> + Send + 'static,
         Out: Send + 'static,
     {
-        let mut visit = self.arrive(peer, request.headers());
-        let mut ruling = {
-            let facts = facts(&visit, &request);
-            if self.own.claims(&facts) {
-                return Box::pin(visit.answer_own(request)).await.map(GateBody::own);
-            }
-            let known = known_caller(&request);
-            visit.decide(&facts, known).await
-        };
-        visit.warn_of_address(peer, request.headers());
-
-        let (mut response, own) = 'answer: {
-            if let Some(refusal) = visit.refusal(&ruling) {
-                break 'answer (refusal.map(GateBody::own), true);
-            }
-            visit.introduce(request.headers_mut());
-            let call = upstream(request, Admission { timeout: ruling.timeout });
-            let answer = match ruling.decision.receipt.take() {
-                Some(receipt) if receipt.outlives_caller() => self.detach(call, receipt).await,
-                receipt => settle(call.await, receipt),
+        async move {
+            let mut visit = self.arrive(peer, request.headers());
+            let mut ruling = {
+                let facts = facts(&visit, &request);
+                if self.own.claims(&facts) {
+                    return Box::pin(visit.answer_own(request)).await.map(GateBody::own);
+                }
+                let known = known_caller(&request);
+                visit.decide(&facts, known).await
             };
-            match answer {
-                (Ok(response), receipt) => (hold_until_end(response, receipt), false),
-                (Err(problem), _) => (problem.into_response(visit.request_id()).map(GateBody::own), true),
-            }
-        };
-        visit.write_headers(&ruling, own, response.headers_mut());
-        visit.finish(response.status());
-        response
+            visit.warn_of_address(peer, request.headers());
+
+            let (mut response, own) = 'answer: {
+                if let Some(refusal) = visit.refusal(&ruling) {
+                    break 'answer (refusal.map(GateBody::own), true);
+                }
+                visit.introduce(request.headers_mut());
+                let call = upstream(request, Admission { timeout: ruling.timeout });
+                let answer = match ruling.decision.receipt.take() {
+                    Some(receipt) if receipt.outlives_caller() => self.detach(call, receipt).await,
+                    receipt => settle(call.await, receipt),
+                };
+                match answer {
+                    (Ok(response), receipt) => (hold_until_end(response, receipt), false),
+                    (Err(problem), _) => (problem.into_response(visit.request_id()).map(GateBody::own), true),
+                }
+            };
+            visit.write_headers(&ruling, own, response.headers_mut());
+            visit.finish(response.status());
+            response
+        }
     }
 
     /// Waits for the upstream calls whose callers have hung up.

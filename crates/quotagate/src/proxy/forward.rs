@@ -12,40 +12,102 @@ use quotagate_core::Problem;
 use quotagate_limiter::warn_rarely;
 use quotagate_tower::Admission;
 use tokio::time::{Instant, sleep};
+use tokio_util::either::Either;
 
-use super::Client;
 use super::hygiene::{Wishes, add_own_fields, clean_response};
-use super::pool::{AnswerBody, Failure};
+use super::pool::{AnswerBody, Failure, Sent};
 use super::upload::{Progress, Stage, Upload};
 use super::upstream::Upstream;
+use super::{Client, Proxy};
 
+type Answer = Result<Response<AnswerBody>, Problem>;
+
+/// Does all that it can before it returns, so that the future holds little: it is moved several times,
+/// and every connection keeps one.
 pub(super) fn forward(
-    client: Arc<Client>,
+    client: &Client,
     request: Request<Incoming>,
     checked: Result<Wishes, Problem>,
     admission: Admission,
-) -> impl Future<Output = Result<Response<AnswerBody>, Problem>> {
+) -> impl Future<Output = Answer> + use<> {
+    let (proxy, timeout) = (Arc::clone(&client.proxy), admission.timeout);
+    let wishes = checked.as_ref().copied().unwrap_or_default();
     let mut request = request.map(Upload::new);
-    async move {
-        let wishes = checked.map_err(closing)?;
+    let route = checked.map_err(closing).and_then(|_| {
         if is_last_hop(&mut request) {
-            return Ok(Response::default());
+            return Ok(Route::Here);
         }
-        add_own_fields(&mut request, &client.sender, &wishes);
-        let (pool, stall_timeout) = (&client.proxy.pool, client.proxy.stall_timeout);
-        let progress = request.body().progress();
-        let http2 = address(&mut request, &pool.upstream, &wishes)?;
-        let sending = async {
-            if http2 { Box::pin(pool.send_http2(request)).await } else { pool.send_http1(request).await }
+        add_own_fields(&mut request, &client.sender, wishes);
+        address(&mut request, &proxy.pool.upstream, wishes)
+    });
+    let mut request = Some(request);
+    let sent =
+        matches!(route, Ok(Route::Http1)).then(|| proxy.pool.send_at_once(&mut request, timeout)).flatten();
+    let way = match sent {
+        Some(sent) => Either::Left(sent),
+        None => {
+            Either::Right(Box::pin(send(Arc::clone(&proxy), request.unwrap_or_default(), route, timeout)))
+        }
+    };
+    async move {
+        let mut response = match way {
+            Either::Right(sending) => sending.await?,
+            Either::Left(Sent { answer, mut link, spare, deadline }) => {
+                let result = tokio::select! {
+                    biased;
+                    result = answer => result.map_err(|error| error.into_error()),
+                    () = &mut link.timer => return Err(upstream_timeout(timeout)),
+                };
+                match result {
+                    Ok(response) => proxy.pool.lend(link, response),
+                    // The upstream may have been closing the connection at that very moment.
+                    Err(error) => {
+                        let request = spare.into_request().filter(|_| !error.is_parse());
+                        let route = request
+                            .as_ref()
+                            .map(|_| Route::FreshHttp1)
+                            .ok_or_else(|| blame(Failure::Failed(error), None));
+                        let left = deadline.saturating_duration_since(Instant::now());
+                        Box::pin(send(proxy, request.unwrap_or_default(), route, left)).await?
+                    }
+                }
+            }
         };
-        let result = tokio::select! {
-            biased;
-            result = sending => result,
-            problem = overdue(progress.as_ref(), admission.timeout, stall_timeout) => return Err(problem),
-        };
-        let mut response = result.map_err(|failure| blame(failure, progress.as_ref()))?;
-        clean_response(&mut response, &wishes).map_err(|why| upstream_failed(&why))?;
+        clean_response(&mut response, wishes).map_err(|why| upstream_failed(&why))?;
         Ok(response)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Route {
+    /// The gateway is the last hop.
+    Here,
+    Http1,
+    FreshHttp1,
+    Http2,
+}
+
+/// Sends a request that has a body, needs a new connection or goes by HTTP/2.
+async fn send(
+    proxy: Arc<Proxy>,
+    request: Request<Upload>,
+    route: Result<Route, Problem>,
+    timeout: Duration,
+) -> Answer {
+    let (route, progress) = (route?, request.body().progress());
+    let sending = async {
+        match route {
+            Route::Here => Ok(Response::default()),
+            Route::Http1 | Route::FreshHttp1 => {
+                proxy.pool.send_http1(request, route == Route::FreshHttp1).await
+            }
+            Route::Http2 => proxy.pool.send_http2(request).await,
+        }
+    };
+    tokio::select! {
+        biased;
+        result = sending => result.map_err(|failure| blame(failure, progress.as_ref())),
+        problem = overdue(progress.as_ref(), timeout, proxy.stall_timeout) => Err(problem),
     }
 }
 
@@ -63,14 +125,14 @@ fn is_last_hop<B>(request: &mut Request<B>) -> bool {
     false
 }
 
-/// Gives a request the target and framing of the upstream's protocol, and says whether that is HTTP/2.
-fn address(request: &mut Request<Upload>, upstream: &Upstream, wishes: &Wishes) -> Result<bool, Problem> {
+/// Gives a request the target and framing of the upstream's protocol.
+fn address(request: &mut Request<Upload>, upstream: &Upstream, wishes: Wishes) -> Result<Route, Problem> {
     let is_grpc = request.version() == Version::HTTP_2
         && request.headers().get(CONTENT_TYPE).is_some_and(|media| {
             media.as_bytes().starts_with(b"application/grpc")
                 && !media.as_bytes().starts_with(b"application/grpc-web")
         });
-    let http2 = is_grpc || (upstream.always_http2 && wishes.upgrade.is_none());
+    let http2 = is_grpc || (upstream.always_http2 && !wishes.websocket);
     let target = |request: &Request<Upload>| {
         let target =
             request.uri().path_and_query().filter(|target| !target.as_str().starts_with('?')).cloned();
@@ -86,7 +148,7 @@ fn address(request: &mut Request<Upload>, upstream: &Upstream, wishes: &Wishes) 
         *request.uri_mut() =
             uri.map_err(|_| Problem::bad_request("The request's host and target make no URL."))?;
         *request.version_mut() = Version::HTTP_2;
-        return Ok(true);
+        return Ok(Route::Http2);
     }
     if request.uri().authority().is_some() {
         *request.uri_mut() = target(request).into();
@@ -104,7 +166,7 @@ fn address(request: &mut Request<Upload>, upstream: &Upstream, wishes: &Wishes) 
     if wishes.trailers {
         headers.append(CONNECTION, HeaderValue::from_static("te"));
     }
-    Ok(false)
+    Ok(Route::Http1)
 }
 
 /// Completes when the client or the upstream has kept the other waiting too long. The upstream's time
@@ -129,6 +191,10 @@ async fn overdue(progress: Option<&Progress>, timeout: Duration, stall_timeout: 
             "The request's body stopped arriving.",
         ));
     }
+    upstream_timeout(timeout)
+}
+
+fn upstream_timeout(timeout: Duration) -> Problem {
     warn_rarely!("the upstream did not answer within {timeout:?}");
     Problem::new(StatusCode::GATEWAY_TIMEOUT, "upstream_timeout", "The upstream did not answer in time.")
 }

@@ -28,9 +28,9 @@ impl Sender {
 }
 
 /// What a request's hop-by-hop fields asked for.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Wishes {
-    pub(super) upgrade: Option<HeaderValue>,
+    pub(super) websocket: bool,
     pub(super) trailers: bool,
 }
 
@@ -93,8 +93,7 @@ pub(super) fn clean_request<B>(request: &mut Request<B>, sender: &Sender) -> Res
     if headers.keys().any(|name| is_hop_by_hop(name.as_str()) || unwanted(name.as_str())) {
         if version == Version::HTTP_11 && has_token(headers, CONNECTION, "upgrade") {
             // Any other protocol, such as h2c, could carry requests that are never counted.
-            let websocket = has_token(headers, UPGRADE, "websocket");
-            wishes.upgrade = websocket.then_some(HeaderValue::from_static("websocket"));
+            wishes.websocket = has_token(headers, UPGRADE, "websocket");
         }
         wishes.trailers = has_token(headers, TE, "trailers");
         known_coding = is_only_chunked(headers);
@@ -160,7 +159,7 @@ fn join_lines(headers: &mut HeaderMap, name: HeaderName, separator: &str, last: 
 }
 
 /// Adds the proxy's own fields. This comes last, so that a client cannot name them away.
-pub(super) fn add_own_fields<B>(request: &mut Request<B>, sender: &Sender, wishes: &Wishes) {
+pub(super) fn add_own_fields<B>(request: &mut Request<B>, sender: &Sender, wishes: Wishes) {
     let via = match request.version() {
         Version::HTTP_10 => const { HeaderValue::from_static("1.0 quotagate") },
         Version::HTTP_2 => const { HeaderValue::from_static("2 quotagate") },
@@ -174,21 +173,21 @@ pub(super) fn add_own_fields<B>(request: &mut Request<B>, sender: &Sender, wishe
         headers.insert(FORWARDED_FOR, sender.address_text.clone());
     }
     headers.entry(FORWARDED_PROTO).or_insert_with(|| sender.scheme.clone());
-    if let Some(protocol) = &wishes.upgrade {
-        ask_to_upgrade(headers, protocol);
+    if wishes.websocket {
+        ask_to_upgrade(headers);
     }
     if wishes.trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
     }
 }
 
-fn ask_to_upgrade(headers: &mut HeaderMap, protocol: &HeaderValue) {
+fn ask_to_upgrade(headers: &mut HeaderMap) {
     headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
-    headers.insert(UPGRADE, protocol.clone());
+    headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
 }
 
 /// Leaves an answer with only what is meant for the client, or says what is wrong with it.
-pub(super) fn clean_response<B>(response: &mut Response<B>, wishes: &Wishes) -> Result<(), &'static str> {
+pub(super) fn clean_response<B>(response: &mut Response<B>, wishes: Wishes) -> Result<(), &'static str> {
     *response.version_mut() = Version::HTTP_11;
     let switched = response.status() == StatusCode::SWITCHING_PROTOCOLS;
     let headers = response.headers_mut();
@@ -198,17 +197,13 @@ pub(super) fn clean_response<B>(response: &mut Response<B>, wishes: &Wishes) -> 
         }
         headers.remove(CONTENT_LENGTH);
     }
-    let agreed = wishes.upgrade.as_ref().filter(|offered| {
-        switched
-            && tokens(headers.get_all(UPGRADE))
-                .map(|chosen| chosen.eq_ignore_ascii_case(offered.as_bytes()))
-                .eq([true])
-    });
+    let is_websocket = |chosen: &[u8]| chosen.eq_ignore_ascii_case(b"websocket");
+    if switched && !(wishes.websocket && tokens(headers.get_all(UPGRADE)).map(is_websocket).eq([true])) {
+        return Err("it switched to a protocol that was not offered");
+    }
     strip(headers, |_| false);
-    match agreed {
-        Some(protocol) => ask_to_upgrade(headers, protocol),
-        None if switched => return Err("it switched to a protocol that was not offered"),
-        None => {}
+    if switched {
+        ask_to_upgrade(headers);
     }
     Ok(())
 }

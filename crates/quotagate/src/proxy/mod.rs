@@ -3,6 +3,7 @@
 mod forward;
 mod hygiene;
 mod pool;
+mod spare;
 mod tunnel;
 mod upload;
 mod upstream;
@@ -56,18 +57,23 @@ impl Handler for Proxy {
         }
     }
 
-    async fn call(client: Arc<Client>, mut request: Request<Incoming>) -> Response<Self::Body> {
+    fn call(
+        client: Arc<Client>,
+        mut request: Request<Incoming>,
+    ) -> impl Future<Output = Response<Self::Body>> {
         // The gate must see what the upstream will see. A bad request is still counted, like any other.
-        let checked = hygiene::clean_request(&mut request, &client.sender);
-        let upgrade = checked
-            .as_ref()
-            .is_ok_and(|wishes| wishes.upgrade.is_some())
-            .then(|| hyper::upgrade::on(&mut request));
-        let forward = |request, admission| forward::forward(Arc::clone(&client), request, checked, admission);
-        let mut response = client.proxy.gate.handle(request, client.sender.address, forward).await;
-        if let Some(upgrade) = upgrade {
-            tunnel::open_if_switched(upgrade, &mut response);
+        let checked = hygiene::clean_request(&mut request, &client.sender).map_err(Box::new);
+        let upgrade =
+            checked.as_ref().is_ok_and(|wishes| wishes.websocket).then(|| hyper::upgrade::on(&mut request));
+        async move {
+            let forward = |request, admission| {
+                forward::forward(&client, request, checked.map_err(|problem| *problem), admission)
+            };
+            let mut response = client.proxy.gate.handle(request, client.sender.address, forward).await;
+            if let Some(upgrade) = upgrade {
+                tunnel::open_if_switched(upgrade, &mut response);
+            }
+            response
         }
-        response
     }
 }

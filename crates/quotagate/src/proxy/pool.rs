@@ -8,10 +8,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Request, Response};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
-use hyper::client::conn::{http1, http2};
+use hyper::client::conn::{TrySendError, http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
+use tokio::time::{Instant, Sleep};
 
+use super::spare::Spare;
 use super::upload::Upload;
 use super::upstream::Upstream;
 
@@ -19,7 +21,25 @@ use super::upstream::Upstream;
 /// seconds, and a POST that met such a close could not be repeated.
 const IDLE_ROUND: Duration = Duration::from_secs(2);
 
-type Http1 = http1::SendRequest<Upload>;
+/// An HTTP/1 connection. It carries a timer, because moving one on is far cheaper than making one.
+pub(super) struct Link {
+    sender: http1::SendRequest<Upload>,
+    pub(super) timer: Pin<Box<Sleep>>,
+}
+
+pub(super) trait Answering:
+    Future<Output = Result<Response<Incoming>, TrySendError<Request<Upload>>>>
+{
+}
+impl<F: Future<Output = Result<Response<Incoming>, TrySendError<Request<Upload>>>>> Answering for F {}
+
+/// A request that is on its way.
+pub(super) struct Sent<F> {
+    pub(super) answer: F,
+    pub(super) link: Link,
+    pub(super) spare: Spare,
+    pub(super) deadline: Instant,
+}
 
 pub(super) enum Failure {
     /// Nothing was sent.
@@ -31,7 +51,7 @@ pub(super) enum Failure {
 pub(super) struct Pool {
     pub(super) upstream: Arc<Upstream>,
     /// The most recently used last, each with whether it has been used in this round.
-    idle: Mutex<Vec<(Http1, bool)>>,
+    idle: Mutex<Vec<(Link, bool)>>,
     multiplexed: tokio::sync::Mutex<Option<http2::SendRequest<Upload>>>,
 }
 
@@ -42,29 +62,48 @@ impl Pool {
         pool
     }
 
+    /// The usual case, with no allocation for its future: sends at once on a kept connection, if there
+    /// is one and the request is of the kind that can be sent again.
+    pub(super) fn send_at_once(
+        &self,
+        request: &mut Option<Request<Upload>>,
+        timeout: Duration,
+    ) -> Option<Sent<impl Answering + use<>>> {
+        let spare = Spare::of(request.as_ref()?)?;
+        let mut link = self.take_idle()?;
+        let answer = link.sender.try_send_request(request.take()?);
+        let deadline = Instant::now() + timeout;
+        link.timer.as_mut().reset(deadline);
+        Some(Sent { answer, link, spare, deadline })
+    }
+
     pub(super) async fn send_http1(
         self: &Arc<Self>,
         mut request: Request<Upload>,
+        fresh: bool,
     ) -> Result<Response<AnswerBody>, Failure> {
-        let mut reused = self.take_idle();
+        let mut kept = if fresh { None } else { self.take_idle() };
         loop {
-            // The upstream may be closing a kept connection at this very moment.
-            let was_kept = reused.is_some();
-            let spare = (was_kept && is_repeatable(&request)).then(|| copy(&request));
-            let mut sender = match reused.take() {
-                Some(sender) => sender,
-                None => Box::pin(self.connect_http1()).await?,
+            let was_kept = kept.is_some();
+            let mut link = match kept.take() {
+                Some(link) => link,
+                None => self.connect_http1().await?,
             };
-            let mut error = match sender.try_send_request(request).await {
-                Ok(response) => {
-                    return Ok(response.map(|body| AnswerBody::new(body, Some((sender, Arc::clone(self))))));
+            match link.sender.try_send_request(request).await {
+                Ok(response) => return Ok(self.lend(link, response)),
+                Err(mut error) => {
+                    request = error
+                        .take_message()
+                        .filter(|_| was_kept)
+                        .ok_or(Failure::Failed(error.into_error()))?
                 }
-                Err(error) => error,
-            };
-            let unsent = error.take_message().filter(|_| was_kept);
-            let error = error.into_error();
-            request = unsent.or(spare.filter(|_| !error.is_parse())).ok_or(Failure::Failed(error))?;
+            }
         }
+    }
+
+    /// Lends a connection to an answer's body, which returns it.
+    pub(super) fn lend(self: &Arc<Self>, link: Link, response: Response<Incoming>) -> Response<AnswerBody> {
+        response.map(|body| AnswerBody::new(body, Some((link, Arc::clone(self)))))
     }
 
     pub(super) async fn send_http2(
@@ -73,30 +112,30 @@ impl Pool {
     ) -> Result<Response<AnswerBody>, Failure> {
         let mut again = true;
         loop {
-            let spare = (again && is_repeatable(&request)).then(|| copy(&request));
+            let spare = again.then(|| Spare::of(&request)).flatten();
             let mut error = match self.connect_http2().await?.try_send_request(request).await {
                 Ok(response) => return Ok(response.map(|body| AnswerBody::new(body, None))),
                 Err(error) => error,
             };
             let unsent = error.take_message().filter(|_| again);
-            request = unsent.or(spare).ok_or(Failure::Failed(error.into_error()))?;
+            request = unsent.or_else(|| spare?.into_request()).ok_or(Failure::Failed(error.into_error()))?;
             again = false;
         }
     }
 
-    fn take_idle(&self) -> Option<Http1> {
+    fn take_idle(&self) -> Option<Link> {
         let mut idle = self.idle.lock();
         // One that is not ready has closed, or is still finishing its last exchange.
-        let position = idle.iter().rposition(|(sender, _)| sender.is_ready())?;
+        let position = idle.iter().rposition(|(link, _)| link.sender.is_ready())?;
         Some(idle.remove(position).0)
     }
 
-    async fn connect_http1(&self) -> Result<Http1, Failure> {
+    async fn connect_http1(&self) -> Result<Link, Failure> {
         let stream = TokioIo::new(self.upstream.connect(false).await.map_err(Failure::Unreachable)?);
         let (sender, connection) =
             http1::Builder::new().writev(false).handshake(stream).await.map_err(Failure::Failed)?;
         tokio::spawn(connection.with_upgrades());
-        Ok(sender)
+        Ok(Link { sender, timer: Box::pin(tokio::time::sleep(IDLE_ROUND)) })
     }
 
     async fn connect_http2(&self) -> Result<http2::SendRequest<Upload>, Failure> {
@@ -116,20 +155,8 @@ async fn close_idle(pool: Weak<Pool>) {
     loop {
         tokio::time::sleep(IDLE_ROUND).await;
         let Some(pool) = pool.upgrade() else { return };
-        pool.idle.lock().retain_mut(|(sender, used)| std::mem::take(used) && !sender.is_closed());
+        pool.idle.lock().retain_mut(|(link, used)| std::mem::take(used) && !link.sender.is_closed());
     }
-}
-
-fn is_repeatable(request: &Request<Upload>) -> bool {
-    request.method().is_idempotent() && request.body().is_end_stream()
-}
-
-fn copy(request: &Request<Upload>) -> Request<Upload> {
-    let mut copy = Request::new(Upload::default());
-    copy.method_mut().clone_from(request.method());
-    copy.uri_mut().clone_from(request.uri());
-    copy.headers_mut().clone_from(request.headers());
-    copy
 }
 
 /// The body of the upstream's answer. Once it has been read to its end, its connection can be reused.
@@ -137,21 +164,21 @@ fn copy(request: &Request<Upload>) -> Request<Upload> {
 pub(crate) struct AnswerBody {
     /// `None` once it has ended.
     body: Option<Incoming>,
-    connection: Option<(Http1, Arc<Pool>)>,
+    connection: Option<(Link, Arc<Pool>)>,
 }
 
 impl AnswerBody {
-    fn new(body: Incoming, connection: Option<(Http1, Arc<Pool>)>) -> Self {
+    fn new(body: Incoming, connection: Option<(Link, Arc<Pool>)>) -> Self {
         Self { body: Some(body), connection }
     }
 }
 
 impl Drop for AnswerBody {
     fn drop(&mut self) {
-        if let Some((sender, pool)) =
-            self.connection.take().filter(|(sender, _)| self.is_end_stream() && !sender.is_closed())
+        if let Some((link, pool)) =
+            self.connection.take().filter(|(link, _)| self.is_end_stream() && !link.sender.is_closed())
         {
-            pool.idle.lock().push((sender, true));
+            pool.idle.lock().push((link, true));
         }
     }
 }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -48,10 +49,9 @@ impl<H: Handler> Port<H> {
 
         let client = Arc::new(self.handler.connected(peer.to_canonical()));
         let service = service_fn(|request| {
-            let (in_flight, client) = (activity.begin(&request), Arc::clone(&client));
-            async move {
-                Ok::<_, Infallible>(H::call(client, request).await.map(|body| in_flight.with_body(body)))
-            }
+            let in_flight = activity.begin(&request);
+            H::call(Arc::clone(&client), request)
+                .map(|response| Ok::<_, Infallible>(response.map(|body| in_flight.with_body(body))))
         });
         if is_http2 {
             let mut http = http2::Builder::new(TokioExecutor::new());

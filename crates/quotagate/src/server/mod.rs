@@ -75,7 +75,13 @@ impl Server {
         let count = workers.map_or_else(std::thread::available_parallelism, |count| Ok(count.into()))?;
         let stopping = CancellationToken::new();
         let worker = |number| {
-            let (runtime, stopping) = (Builder::new_current_thread().enable_all().build()?, stopping.clone());
+            let (runtime, stopping) = (
+                Builder::new_current_thread()
+                    .event_interval(std::env::var("EI").map_or(61, |v| v.parse().unwrap()))
+                    .enable_all()
+                    .build()?,
+                stopping.clone(),
+            );
             let handle = runtime.handle().clone();
             let thread = std::thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
                 runtime.block_on(stopping.cancelled());
