@@ -78,6 +78,7 @@ pub(super) struct Readings<'a> {
 }
 
 impl<'a> Readings<'a> {
+    #[inline]
     pub(super) fn of(facts: &Facts<'a>) -> Self {
         let mut readings =
             Self { methods: Methods::of(facts.method), paths: SmallVec::new(), disguised: false };
@@ -114,11 +115,22 @@ impl<'a> Readings<'a> {
         self.methods.0 |= list.split(',').fold(0, |bits, method| bits | Methods::of(method.trim()).0);
     }
 
+    #[inline]
     fn add_path(&mut self, path: &'a str) {
-        let plain: Segments = path.split('/').filter(|segment| !segment.is_empty()).map(Cow::from).collect();
-        if !path.contains(['%', ';', '\\', '#']) && !plain.iter().any(|segment| is_dot(segment)) {
-            return self.paths.push(plain);
+        let is_plain = !path.bytes().any(|byte| matches!(byte, b'%' | b';' | b'\\' | b'#'));
+        if is_plain && !(path.contains('.') && path.split('/').any(is_dot)) {
+            self.paths.push(Segments::new());
+            let Some(segments) = self.paths.last_mut() else { return };
+            for segment in path.split('/').filter(|segment| !segment.is_empty()) {
+                segments.push(segment.into());
+            }
+        } else {
+            self.add_odd_path(path);
         }
+    }
+
+    #[cold]
+    fn add_odd_path(&mut self, path: &str) {
         let once = decode(path);
         let twice = decode(&once);
         let slashes = |text: &str| text.matches(['/', '\\']).count();

@@ -17,10 +17,10 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::activity::{Activity, Phase};
+use super::drain::Drain;
 use super::socket::Socket;
 use super::{Handler, Limits};
 
@@ -35,7 +35,7 @@ pub(super) struct Port<H> {
     pub(super) handler: Arc<H>,
     pub(super) tls: Option<TlsAcceptor>,
     pub(super) limits: Limits,
-    pub(super) draining: CancellationToken,
+    pub(super) draining: Arc<Drain>,
 }
 
 impl<H: Handler> Port<H> {
@@ -43,7 +43,7 @@ impl<H: Handler> Port<H> {
         let activity = Arc::new(Activity::new(open));
         let first_head_by = Instant::now() + self.limits.head_timeout;
         let opening = timeout_at(first_head_by, self.open(stream, Arc::clone(&activity)));
-        let Some(Ok(Ok((socket, is_http2)))) = self.draining.run_until_cancelled(opening).await else {
+        let Some(Ok(Ok((socket, is_http2)))) = self.draining.token.run_until_cancelled(opening).await else {
             return;
         };
 
@@ -89,9 +89,10 @@ impl<H: Handler> Port<H> {
         first_head_by: Instant,
     ) {
         let mut timer = pin!(sleep_until(first_head_by));
-        let mut draining = pin!(self.draining.cancelled());
         let (mut state, mut deadline) = (activity.state(), Some(first_head_by));
-        let mut closing = false;
+        // A task keeps its waker, so the timer needs polling only until it has it.
+        let (mut timer_has_waker, mut closing) = (false, false);
+        let mut draining = pin!(self.draining.begun());
         poll_fn(|context| {
             while connection.as_mut().poll(context).is_pending() {
                 let (phase, progress) = activity.state();
@@ -101,10 +102,14 @@ impl<H: Handler> Port<H> {
                 // One timer serves every phase. It is moved only when it has fired or would fire too
                 // late, so a busy connection hardly ever touches it.
                 let expired = deadline.is_some_and(|deadline| {
-                    if deadline < timer.deadline() || (timer.is_elapsed() && deadline > timer.deadline()) {
+                    if timer_has_waker && !timer.is_elapsed() && deadline >= timer.deadline() {
+                        return false;
+                    }
+                    if deadline != timer.deadline() {
                         timer.as_mut().reset(deadline);
                     }
-                    timer.as_mut().poll(context).is_ready() && deadline <= timer.deadline()
+                    timer_has_waker = timer.as_mut().poll(context).is_pending();
+                    timer.is_elapsed()
                 });
                 if expired && (closing || phase != Phase::Idle) {
                     break;

@@ -5,6 +5,7 @@
 
 mod activity;
 mod connection;
+mod drain;
 mod side_port;
 mod socket;
 
@@ -28,6 +29,11 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::connection::Port;
+use self::drain::Drain;
+
+/// Looking for new input only between long runs of tasks makes writes go out in bursts, which wake the
+/// other side less often.
+const TASKS_PER_POLL: u32 = 1024;
 
 /// Answers the requests of one port on one worker.
 pub(crate) trait Handler: Send + Sync + 'static {
@@ -66,7 +72,7 @@ pub(crate) struct Server {
     limits: Limits,
     max_connections: usize,
     connections: TaskTracker,
-    draining: CancellationToken,
+    draining: Arc<Drain>,
     stopping: CancellationToken,
 }
 
@@ -76,10 +82,7 @@ impl Server {
         let stopping = CancellationToken::new();
         let worker = |number| {
             let (runtime, stopping) = (
-                Builder::new_current_thread()
-                    .event_interval(std::env::var("EI").map_or(61, |v| v.parse().unwrap()))
-                    .enable_all()
-                    .build()?,
+                Builder::new_current_thread().event_interval(TASKS_PER_POLL).enable_all().build()?,
                 stopping.clone(),
             );
             let handle = runtime.handle().clone();
@@ -107,7 +110,7 @@ impl Server {
     ) -> anyhow::Result<SocketAddr> {
         let port = |(worker, _): &(Handle, _)| {
             let _on_worker = worker.enter();
-            let (handler, draining) = (Arc::new(handler()), self.draining.child_token());
+            let (handler, draining) = (Arc::new(handler()), Arc::clone(&self.draining));
             let port = Port { handler, tls: tls.clone(), limits: self.limits, draining };
             (worker.clone(), Arc::new(port))
         };
@@ -117,13 +120,13 @@ impl Server {
         let listener = bind(address).with_context(|| format!("cannot listen on {address}"))?;
         let bound = listener.local_addr()?;
         let accepting = accept(listener, ports, self.connections.clone(), self.max_connections);
-        first.spawn(self.draining.clone().run_until_cancelled_owned(accepting));
+        first.spawn(self.draining.token.clone().run_until_cancelled_owned(accepting));
         Ok(bound)
     }
 
     /// Stops accepting, closes idle connections, and waits for the others to finish.
     pub(crate) async fn drain(&self) {
-        self.draining.cancel();
+        self.draining.begin();
         self.connections.close();
         self.connections.wait().await;
     }

@@ -15,10 +15,10 @@ impl Server {
     /// Serves a port on the calling thread until the server drains. It has the server's timeouts, but a
     /// cap of its own on what `open` tracks.
     pub(crate) fn listen_here(&self, listener: TcpListener, handler: impl Handler, open: TaskTracker) {
-        let (handler, draining) = (Arc::new(handler), self.draining.child_token());
+        let (handler, draining) = (Arc::new(handler), Arc::clone(&self.draining));
         let port = Arc::new(Port { handler, tls: None, limits: self.limits, draining });
         let accepting = accept(listener, vec![(Handle::current(), port)], open, MAX_CONNECTIONS);
-        tokio::spawn(self.draining.clone().run_until_cancelled_owned(accepting));
+        tokio::spawn(self.draining.token.clone().run_until_cancelled_owned(accepting));
     }
 
     /// The workers' open connections.

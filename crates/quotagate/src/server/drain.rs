@@ -1,0 +1,33 @@
+//! The signal that connections should finish and close.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
+
+use tokio_util::sync::CancellationToken;
+
+/// Every connection looks at this whenever it wakes, and a token alone would take two locks each time.
+#[derive(Default)]
+pub(super) struct Drain {
+    pub(super) token: CancellationToken,
+    has_begun: AtomicBool,
+}
+
+impl Drain {
+    pub(super) fn begin(&self) {
+        self.has_begun.store(true, Ordering::Release);
+        self.token.cancel();
+    }
+
+    /// Must stay within one task, whose waker it takes only once.
+    pub(super) async fn begun(&self) {
+        let (mut cancelled, mut has_waker) = (pin!(self.token.cancelled()), false);
+        poll_fn(|context| match std::mem::replace(&mut has_waker, true) {
+            false => cancelled.as_mut().poll(context),
+            true if self.has_begun.load(Ordering::Acquire) => Poll::Ready(()),
+            true => Poll::Pending,
+        })
+        .await;
+    }
+}
