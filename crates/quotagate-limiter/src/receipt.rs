@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
-use quotagate_core::{Algorithm, Budget, Claim, Cost, Count, Mode, Per, Plan, Policy, Verdict};
+use quotagate_core::{Budget, Claim, Cost, Mode, Plan, Policy, Verdict};
 
 use crate::limiter::Limiter;
 #[cfg(feature = "stores")]
@@ -50,7 +50,7 @@ impl Receipt {
 
     /// Frees the `concurrent` slots now, leased ones too.
     pub fn free_slots(&mut self) {
-        self.0.give_back(holds_slot);
+        self.0.give_back(Budget::holds_slot);
         #[cfg(feature = "stores")]
         self.0.booking.iter_mut().for_each(|booking| booking.free_slots());
     }
@@ -73,7 +73,7 @@ impl Receipt {
 
     /// Settles what the head of the upstream's answer decides: refunds, and costs in its fields.
     pub fn answered(&mut self, status: StatusCode, headers: &HeaderMap) {
-        self.0.give_back(|budget| is_given_back(budget, status));
+        self.0.give_back(|budget| budget.gives_back(status.as_u16()));
 
         let (limiter, policy, plan) = (&self.0.limiter, &self.0.policy, &self.0.plan);
         let rest = |claim: &Claim| match &policy.budget_of(claim).cost {
@@ -110,8 +110,8 @@ impl Open {
 impl Drop for Open {
     fn drop(&mut self) {
         let Self { limiter, policy, plan, .. } = self;
-        if any_charged(policy, plan, holds_slot) {
-            limiter.refund(policy, plan, |claim| !claim.leased && holds_slot(policy.budget_of(claim)));
+        if any_charged(policy, plan, Budget::holds_slot) {
+            limiter.refund(policy, plan, |claim| !claim.leased && policy.budget_of(claim).holds_slot());
         }
     }
 }
@@ -119,10 +119,7 @@ impl Drop for Open {
 /// Whether a charge may yet be settled.
 #[inline]
 pub(crate) fn is_open(budget: &Budget, claim: &Claim) -> bool {
-    claim.leased
-        || awaits_upstream(budget)
-        || matches!(budget.count, Count::Failures(_))
-        || budget.per.intersects(Per::ITEM)
+    claim.leased || awaits_upstream(budget) || budget.depends_on_status()
 }
 
 #[inline]
@@ -130,24 +127,8 @@ fn any_charged(policy: &Policy, plan: &Plan, test: impl Fn(&Budget) -> bool) -> 
     plan.claims.iter().any(|claim| claim.granted > 0 && test(policy.budget_of(claim)))
 }
 
-pub(crate) fn holds_slot(budget: &Budget) -> bool {
-    matches!(budget.algorithm, Algorithm::Concurrent)
-}
-
 fn awaits_upstream(budget: &Budget) -> bool {
-    holds_slot(budget) || matches!(budget.cost, Cost::ResponseHeader(_))
-}
-
-fn is_given_back(budget: &Budget, status: StatusCode) -> bool {
-    match &budget.count {
-        // Counting an item's 401s is the very purpose of a `failures` budget on it.
-        Count::Failures(success) => success.iter().any(|statuses| statuses.contains(&status.as_u16())),
-        _ => {
-            budget.per.intersects(Per::ITEM)
-                && !holds_slot(budget)
-                && matches!(status.as_u16(), 401 | 403 | 404)
-        }
-    }
+    budget.holds_slot() || matches!(budget.cost, Cost::ResponseHeader(_))
 }
 
 /// A fraction is rounded up.

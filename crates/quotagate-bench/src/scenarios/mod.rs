@@ -6,6 +6,7 @@ mod many_keys;
 mod proxy;
 mod redis;
 mod refusal;
+mod replay;
 
 use anyhow::Result;
 
@@ -28,6 +29,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         about: "A policy of 1,000 budgets beside a small one",
         run: many_budgets::run,
     },
+    Scenario { name: "replay", about: "A log of 10,000,000 lines replayed", run: replay::run },
     Scenario {
         name: "many-keys",
         about: "Requests spread over 1,000,000 keys, beside one key",

@@ -9,7 +9,6 @@ use tokio::time::{Instant, sleep};
 
 use super::job::{Outcome, Purpose, refund_of};
 use super::{AllSent, Stores};
-use crate::receipt::holds_slot;
 
 /// A lease survives one renewal that fails.
 const RENEWALS_PER_WINDOW: u64 = 3;
@@ -26,7 +25,7 @@ pub(crate) struct Booking {
 
 impl Booking {
     pub(crate) fn new(stores: &Arc<Stores>, policy: &Arc<Policy>, mut plan: Plan) -> Box<Self> {
-        let is_held = |claim: &Claim| claim.cost > 0 && !claim.leased && holds_slot(policy.budget_of(claim));
+        let is_held = |claim: &Claim| claim.cost > 0 && !claim.leased && policy.budget_of(claim).holds_slot();
         let held = plan.claims.iter().any(is_held).then(|| {
             let (mut slots, (held, freed)) = (plan.clone(), oneshot::channel());
             slots.claims.retain(|claim| is_held(claim));

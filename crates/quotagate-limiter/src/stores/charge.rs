@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::job::{Outcome, Purpose};
 use super::{AllSent, Stores};
-use crate::receipt::{holds_slot, is_open};
+use crate::receipt::is_open;
 
 /// What the stores said, in the order of a plan's claims.
 type Answers = SmallVec<[Option<Claim>; 4]>;
@@ -32,7 +32,7 @@ impl Drop for Passage<'_> {
     fn drop(&mut self) {
         if self.is_waiting {
             self.counters
-                .refund(self.policy, self.plan, self.now, |claim| holds_slot(self.policy.budget_of(claim)));
+                .refund(self.policy, self.plan, self.now, |claim| self.policy.budget_of(claim).holds_slot());
         }
     }
 }

@@ -8,7 +8,6 @@ use tokio::time::Instant;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::lane::Lane;
-use crate::receipt::holds_slot;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
@@ -61,7 +60,7 @@ impl Job {
 impl Drop for Job {
     fn drop(&mut self) {
         if self.purpose == Purpose::Ask && self.outcome == Outcome::Done && !self.plan.claims.is_empty() {
-            let is_lent = |budget: &Budget| holds_slot(budget) || matches!(budget.count, Count::Failures(_));
+            let is_lent = |budget: &Budget| budget.holds_slot() || matches!(budget.count, Count::Failures(_));
             let refund = refund_of(&self.plan, |claim| is_lent(self.policy.budget_of(claim)));
             if refund.claims.iter().any(|claim| claim.granted > 0) {
                 self.lane.send(

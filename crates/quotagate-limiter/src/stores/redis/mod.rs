@@ -197,7 +197,8 @@ impl Store for Redis {
 
 impl From<RedisError> for Fault {
     fn from(error: RedisError) -> Self {
-        Self(error.to_string())
+        // A server quotes the arguments of a command that it does not know, which may be `AUTH`.
+        error.to_string().split(", with args").next().unwrap_or_default().into()
     }
 }
 
