@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
+use crate::admin::agent;
 use crate::compare::{Load, Outcome, compare};
 use crate::process::{Process, free_address};
 use crate::report::{Comparison, Target};
@@ -76,6 +77,12 @@ fn traefik(rig: &Rig, upstream: &Process) -> Result<Server> {
     command.arg(format!("--entrypoints.web.address={address}")).arg("--providers.file.filename=routes.toml");
     command.args(["--global.checknewversion=false", "--global.sendanonymoususage=false"]);
     let process = Process::start(&mut command, &[("routes.toml", &config)], address)?;
+    // It listens before it has read its routes.
+    let has_routes = |_| {
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        agent().get(format!("http://{address}/")).call().is_ok_and(|answer| answer.status() == 200)
+    };
+    ensure!((0..100).any(has_routes), "Traefik has no route:\n{}", process.read("output.log")?);
     let name = servers::with_version("Traefik", "version")?;
     Ok(Server { stores: vec![redis], ..Server::new(name, process) })
 }
