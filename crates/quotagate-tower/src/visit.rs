@@ -44,6 +44,13 @@ impl Gate {
             trace: Trace::default(),
         }
     }
+
+    /// Records a request from `peer` whose head could not be parsed.
+    pub fn record_unreadable(&self, peer: IpAddr, status: StatusCode) {
+        let mut visit = self.arrive(peer, &HeaderMap::new());
+        visit.trace.outcome = Outcome::Denied;
+        visit.finish(status);
+    }
 }
 
 impl Visit<'_> {

@@ -57,6 +57,10 @@ impl Handler for Proxy {
         }
     }
 
+    fn unreadable(client: &Client, status: http::StatusCode) {
+        client.proxy.gate.record_unreadable(client.sender.address, status);
+    }
+
     fn call(
         client: Arc<Client>,
         mut request: Request<Incoming>,

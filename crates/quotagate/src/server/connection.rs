@@ -10,6 +10,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use http::StatusCode;
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -63,8 +64,19 @@ impl<H: Handler> Port<H> {
             let mut http = http1::Builder::new();
             http.max_header_size(MAX_HEAD as usize).header_read_timeout(None).writev(false);
             let connection = pin!(http.serve_connection(TokioIo::new(socket), service).with_upgrades());
-            self.drive(connection, http1::UpgradeableConnection::graceful_shutdown, &activity, first_head_by)
-                .await;
+            let ending = self.drive(
+                connection,
+                http1::UpgradeableConnection::graceful_shutdown,
+                &activity,
+                first_head_by,
+            );
+            match ending.await {
+                Some(Err(error)) if error.is_parse_too_large() => {
+                    H::unreadable(&client, StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE)
+                }
+                Some(Err(error)) if error.is_parse() => H::unreadable(&client, StatusCode::BAD_REQUEST),
+                _ => {}
+            }
         }
     }
 
@@ -87,14 +99,17 @@ impl<H: Handler> Port<H> {
         close: fn(Pin<&mut C>),
         activity: &Activity,
         first_head_by: Instant,
-    ) {
+    ) -> Option<C::Output> {
         let mut timer = pin!(sleep_until(first_head_by));
         let (mut state, mut deadline) = (activity.state(), Some(first_head_by));
         // A task keeps its waker, so the timer needs polling only until it has it.
         let (mut timer_has_waker, mut closing) = (false, false);
         let mut draining = pin!(self.draining.begun());
         poll_fn(|context| {
-            while connection.as_mut().poll(context).is_pending() {
+            loop {
+                if let Poll::Ready(ending) = connection.as_mut().poll(context) {
+                    return Poll::Ready(Some(ending));
+                }
                 let (phase, progress) = activity.state();
                 if (phase, progress) != std::mem::replace(&mut state, (phase, progress)) {
                     deadline = self.patience(phase).map(|patience| Instant::now() + patience);
@@ -112,7 +127,7 @@ impl<H: Handler> Port<H> {
                     timer.is_elapsed()
                 });
                 if expired && (closing || phase != Phase::Idle) {
-                    break;
+                    return Poll::Ready(None);
                 }
                 if !expired && (closing || draining.as_mut().poll(context).is_pending()) {
                     return Poll::Pending;
@@ -123,9 +138,8 @@ impl<H: Handler> Port<H> {
                     deadline = Some(Instant::now() + GOODBYE);
                 }
             }
-            Poll::Ready(())
         })
-        .await;
+        .await
     }
 
     fn patience(&self, phase: Phase) -> Option<Duration> {

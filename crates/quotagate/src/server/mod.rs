@@ -43,6 +43,9 @@ pub(crate) trait Handler: Send + Sync + 'static {
 
     fn connected(self: &Arc<Self>, peer: IpAddr) -> Self::Client;
 
+    /// Hears of a head that could not be parsed, which has been answered with `status`.
+    fn unreadable(_client: &Self::Client, _status: http::StatusCode) {}
+
     fn call(
         client: Arc<Self::Client>,
         request: Request<Incoming>,

@@ -84,3 +84,14 @@ async fn records_are_searched_exported_and_followed(setup: impl Fn(&str) -> Setu
     until("the new record", async || follower.stdout().contains("user.set")).await;
     assert_eq!(follower.stdout().lines().count(), 5);
 }
+
+#[tokio::test]
+async fn a_head_that_cannot_be_parsed_has_a_record_too() {
+    let (gateway, _upstream) = serve("").await;
+    let oversized = format!("GET / HTTP/1.1\r\nx: {}\r\n\r\n", "x".repeat(70_000));
+    for (head, status) in [("GET / HTTP/1.1\r\nno colon\r\n\r\n", 400), (&oversized, 431)] {
+        gateway.raw(head).await.answer().await.assert_status(status);
+        until("its record", async || gateway.records(&["--status", &status.to_string()]).await.len() == 1)
+            .await;
+    }
+}

@@ -14,6 +14,7 @@ mod client;
 mod commands;
 mod cors;
 mod counting;
+mod docs;
 mod forwarding;
 mod framing;
 mod headers;
