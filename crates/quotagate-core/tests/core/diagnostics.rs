@@ -108,7 +108,7 @@ fn no_exempt_can_turn_limiting_off() {
 fn overrides_change_either_field_and_nothing_silently() {
     let policy = budget(1, "1m", "");
     let overrides =
-        "\u{feff}{ \"rateLimits\": { \"api\": { \"limit\": 7 }, \"default\": { \"windowSeconds\": 5 } } }";
+        "\u{feff}{ \"rateLimits\": { \"api\": { \"limit\": 7.0 }, \"default\": { \"windowSeconds\": 5 } } }";
     let retuned = Policy::load(&Source::new("p", &policy), Some(&Source::new("o", overrides))).unwrap();
     let rates: Vec<_> =
         retuned.budgets().iter().take(2).map(|budget| (budget.limit, budget.window / SECOND)).collect();
