@@ -7,6 +7,7 @@ pub(crate) const HEADING: &str = "\
 |---|---|--:|--:|--:|--:|--:|--:|---|";
 
 /// One system in one round.
+#[derive(Clone, Copy)]
 pub(crate) struct Sample {
     pub(crate) cpu_micros: f64,
     pub(crate) per_second: f64,

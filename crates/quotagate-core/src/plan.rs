@@ -198,7 +198,7 @@ impl Policy {
         if matched.exempt {
             return planner.plan;
         }
-        planner.plan.claims.reserve_exact(matched.hits.len() + 1);
+        planner.plan.claims = Vec::with_capacity(matched.hits.len() + 1);
         let applying = || matched.hits.iter().filter(|hit| applies(self.budget_at(hit), matched, party));
         for hit in applying() {
             planner.claim(hit);
@@ -238,7 +238,7 @@ struct Planner<'a, 'm> {
 }
 
 impl Planner<'_, '_> {
-    #[inline]
+    #[inline(always)]
     fn claim(&mut self, hit: &Hit) {
         let budget = self.policy.budget_at(hit);
         let caller = self.party.caller();

@@ -23,10 +23,12 @@ pub(crate) enum Part {
 }
 
 impl Part {
+    #[inline]
     pub(crate) fn write(self, value: &[u8], out: &mut SubjectBytes) {
         match u8::try_from(value.len()) {
             Ok(length) => {
-                out.extend_from_slice(&[self as u8, length]);
+                out.push(self as u8);
+                out.push(length);
                 out.extend_from_slice(value);
             }
             // A client chooses how long an item is, but not how much memory its counter takes.
@@ -39,6 +41,7 @@ impl Part {
 }
 
 /// Writes an address; an IPv6 one stands for its network. Requests with no address share one subject.
+#[inline]
 pub(crate) fn write_address(address: Option<IpAddr>, ipv6_prefix: u8, out: &mut SubjectBytes) {
     match address.map(|address| address.to_canonical()) {
         None => Part::Address.write(&[], out),

@@ -17,41 +17,46 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::report::{Comparison, Sample, Series, Target};
 use crate::rig::{Core, Rig};
 
-const LIMIT: u32 = 1_000_000_000;
+/// More than any caller spends in a measurement.
+const ROOM: u32 = 1_000_000;
+/// Buckets refill slowly, because Quotagate forgets a full one, and the table would stay small.
+const REFILL: u32 = 10;
 const WINDOWS: [u64; 3] = [60, 3600, 86_400];
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub(crate) enum Library {
-    Quotagate,
+    /// Quotagate with governor's own algorithm.
+    Bucket,
+    /// Quotagate with its default, which keeps up to 60 entries a counter.
+    Rolling,
     Governor,
 }
 
 pub(super) fn run(rig: &Rig) -> Result<Vec<Comparison>> {
-    let compare = |work: &str, callers: u32, must, aim| {
-        let libraries = [Library::Quotagate, Library::Governor];
-        let mut series =
-            libraries.map(|library| Series { name: format!("{library:?}"), samples: Vec::new() });
-        let mut sizes = [0.0; 2];
+    let mut comparisons = Vec::new();
+    for (label, callers, must, aim) in [("1,000,000", 1_000_000, 2.0, 4.0), ("1,000", 1000, 1.0, 2.0)] {
+        let libraries = [Library::Bucket, Library::Rolling, Library::Governor];
+        let mut measured = libraries.map(|_| (Vec::new(), 0.0));
         for _ in 0..rig.options.rounds {
-            for ((library, series), size) in libraries.iter().zip(&mut series).zip(&mut sizes) {
+            for (library, (samples, size)) in libraries.iter().zip(&mut measured) {
                 let (sample, bytes) = measure_apart(rig, *library, callers)?;
-                series.samples.push(sample);
-                *size = f64::max(*size, bytes);
+                samples.push(sample);
+                *size = bytes.max(*size);
             }
         }
-        // With few callers, the memory is mostly the empty table's.
-        for (series, size) in series.iter_mut().zip(sizes).filter(|_| callers >= 1_000_000) {
-            series.name += &format!(", {size:.0} bytes a counter");
-        }
-        let [ours, peer] = series;
-        Ok(Comparison { work: work.into(), ours, peers: vec![peer], target: Target::Faster { must, aim } })
-    };
-    [
-        compare("Library, 1,000,000 callers", 1_000_000, 2.0, 4.0),
-        compare("Library, 1,000 callers", 1000, 1.0, 2.0),
-    ]
-    .into_iter()
-    .collect()
+        let series = |name: &str, (samples, size): &(Vec<Sample>, f64)| Series {
+            // With few callers, the memory is mostly the empty table's.
+            name: if callers > 1000 { format!("{name}, {size:.0} bytes a counter") } else { name.into() },
+            samples: samples.clone(),
+        };
+        comparisons.extend(["bucket", "rolling"].iter().zip(&measured).map(|(algorithm, ours)| Comparison {
+            work: format!("Library, {label} callers, `{algorithm}`"),
+            ours: series("Quotagate", ours),
+            peers: vec![series("governor", &measured[2])],
+            target: Target::Faster { must, aim },
+        }));
+    }
+    Ok(comparisons)
 }
 
 fn measure_apart(rig: &Rig, library: Library, callers: u32) -> Result<(Sample, f64)> {
@@ -72,10 +77,13 @@ fn measure_apart(rig: &Rig, library: Library, callers: u32) -> Result<(Sample, f
 pub(crate) fn measure(library: Library, callers: u32, seconds: u64) -> Result<()> {
     let before = resident_bytes()?;
     match library {
-        Library::Quotagate => {
-            let budget = |window| {
-                format!("[budget.w{window}]\nper = \"address\"\nlimit = {LIMIT}\nwindow = \"{window}s\"\n")
+        Library::Bucket | Library::Rolling => {
+            let rule = match library {
+                Library::Bucket => format!("algorithm = \"bucket\"\nlimit = {REFILL}\nburst = {ROOM}"),
+                _ => format!("limit = {ROOM}"),
             };
+            let budget =
+                |window| format!("[budget.w{window}]\nper = \"address\"\n{rule}\nwindow = \"{window}s\"\n");
             let policy = Policy::load(&Source::new("library", &WINDOWS.map(budget).concat()), None)?;
             let limiter = Limiter::new(policy, Settings::default());
             time(callers, seconds, before, |address| {
@@ -85,8 +93,9 @@ pub(crate) fn measure(library: Library, callers: u32, seconds: u64) -> Result<()
             })
         }
         Library::Governor => {
-            let burst = NonZeroU32::new(LIMIT).context("no limit")?;
-            let quota = |window| Quota::with_period(Duration::from_secs(window) / LIMIT).context("no period");
+            let burst = NonZeroU32::new(ROOM).context("no limit")?;
+            let quota =
+                |window| Quota::with_period(Duration::from_secs(window) / REFILL).context("no period");
             let limiter = |window| Ok(RateLimiter::keyed(quota(window)?.allow_burst(burst)));
             let limiters: Vec<_> = WINDOWS.into_iter().map(limiter).collect::<Result<_>>()?;
             time(callers, seconds, before, |address| {

@@ -2,7 +2,7 @@
 //!
 //! A charge holds its stamp, not its expiry, so a reloaded window applies to what is already spent.
 
-use std::collections::VecDeque;
+use smallvec::SmallVec;
 
 use super::Algorithm;
 use crate::time::{Micros, SECOND};
@@ -44,21 +44,31 @@ impl Terms<'_> {
     }
 
     /// How many whole units a bucket has regained since `stamp`.
+    #[inline]
     fn drained_since(&self, stamp: Micros) -> u64 {
-        let elapsed = u128::from((self.now - stamp).max(0).unsigned_abs());
-        let units = elapsed * u128::from(self.limit) / u128::from(self.window.unsigned_abs());
-        units.try_into().unwrap_or(u64::MAX)
+        scale((self.now - stamp).max(0).unsigned_abs(), self.limit, self.window.unsigned_abs(), 0)
     }
 
     /// How long a bucket takes to regain `units`.
+    #[inline]
     fn time_to_drain(&self, units: u64) -> Micros {
-        let time = (u128::from(units) * u128::from(self.window.unsigned_abs())).div_ceil(self.limit.into());
-        time.try_into().unwrap_or(Micros::MAX).min(Algorithm::HELD)
+        let time = scale(units, self.window.unsigned_abs(), self.limit, self.limit - 1);
+        time.min(Algorithm::HELD.unsigned_abs()).cast_signed()
     }
 
     /// What a bucket owes of `amount`: as with the other algorithms, a debt lasts one window at most.
     fn owed(&self, amount: u64) -> u64 {
         amount.min(self.capacity().saturating_add(self.limit))
+    }
+}
+
+/// `(value * times + plus) / over`. Dividing 128 bits is slow, so it is done only when it must be.
+#[inline]
+fn scale(value: u64, times: u64, over: u64, plus: u64) -> u64 {
+    let product = u128::from(value) * u128::from(times) + u128::from(plus);
+    match u64::try_from(product) {
+        Ok(small) => small / over,
+        Err(_) => (product / u128::from(over)).try_into().unwrap_or(u64::MAX),
     }
 }
 
@@ -80,7 +90,8 @@ pub(super) struct Counter {
 /// The charges before the newest, oldest first. There is at least one.
 #[derive(Clone, Debug, Default)]
 struct Older {
-    charges: VecDeque<Charge>,
+    /// A few stand inline, which saves an occasional caller a cache miss.
+    charges: SmallVec<[Charge; 3]>,
     total: u64,
 }
 
@@ -109,9 +120,10 @@ impl Counter {
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
-        self.older
-            .as_ref()
-            .map_or(0, |older| size_of::<Older>() + older.charges.capacity() * size_of::<Charge>())
+        self.older.as_ref().map_or(0, |older| {
+            size_of::<Older>()
+                + if older.charges.spilled() { older.charges.capacity() * size_of::<Charge>() } else { 0 }
+        })
     }
 
     #[inline(always)]
@@ -128,11 +140,8 @@ impl Counter {
             self.newest.amount = if used == 0 { 0 } else { amount };
             return used;
         }
-        if let Some(older) = &mut self.older {
-            while let Some(expired) = older.charges.pop_front_if(|oldest| terms.has_expired(oldest.stamp)) {
-                older.total -= expired.amount;
-            }
-            self.older.take_if(|older| older.charges.is_empty());
+        if self.older.as_ref().is_some_and(|older| terms.has_expired(older.charges[0].stamp)) {
+            self.older = self.older.take().and_then(|older| older.without_expired(terms));
         }
         if terms.has_expired(stamp) {
             self.newest.amount = 0;
@@ -245,9 +254,15 @@ impl FromIterator<Charge> for Counter {
 }
 
 impl Older {
+    fn without_expired(mut self: Box<Self>, terms: &Terms) -> Option<Box<Self>> {
+        let expired = self.charges.iter().take_while(|charge| terms.has_expired(charge.stamp)).count();
+        self.total -= self.charges.drain(..expired).map(|charge| charge.amount).sum::<u64>();
+        (!self.charges.is_empty()).then_some(self)
+    }
+
     fn push(older: Option<Box<Self>>, charge: Charge) -> Box<Self> {
         let mut older = older.unwrap_or_default();
-        older.charges.push_back(charge);
+        older.charges.push(charge);
         older.total += charge.amount;
         older
     }

@@ -198,10 +198,18 @@ impl Shard {
     ) {
         let mut fresh = Self { sweep_at: self.sweep_at, ..Self::new(self.hasher) };
         fresh.index = Index::with_room(positions.len());
+        let mut spilled = std::mem::take(&mut self.spilled);
+        fresh.spilled.reserve_exact(spilled.len());
         fresh.cells.reserve_exact(self.cells.len() * 3 / 2);
         for &position in positions {
             let mut row = Row::of(self.subject(position), &self.hasher);
-            for (id, mut counter) in self.counters(position) {
+            for (id, amount, stamp) in
+                self.cells[self.counters_at(position, row.subject.len())].iter().map(unpack)
+            {
+                let mut counter = match amount {
+                    SPILLED => std::mem::take(&mut spilled[stamp as usize]),
+                    _ => Counter::single(Charge { stamp, amount: amount.into() }),
+                };
                 if keep(row.subject, id, &mut counter) {
                     let end = row.counters.len();
                     fresh.store(&mut row, id, Err(end), counter);
@@ -210,6 +218,7 @@ impl Shard {
         }
         if fresh.subjects() < positions.len() / 2 {
             fresh.grow_index();
+            fresh.spilled.shrink_to_fit();
             fresh.cells.shrink_to(fresh.cells.len() * 3 / 2);
         }
         *self = fresh;

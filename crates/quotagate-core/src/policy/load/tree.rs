@@ -85,7 +85,7 @@ fn convert_json(raw: &RawValue, whole: &str, depth: usize) -> Spanned<Value> {
             Value::Table(members.into_iter().map(member).collect())
         }
         // Programs that write JSON often write 120 as 120.0.
-_ => match serde_json::from_str(raw.get().strip_suffix(".0").unwrap_or(raw.get())) {
+        _ => match serde_json::from_str(raw.get().strip_suffix(".0").unwrap_or(raw.get())) {
             Ok(serde_json::Value::String(text)) => Value::Text(text),
             Ok(serde_json::Value::Number(number)) => number
                 .as_i64()
