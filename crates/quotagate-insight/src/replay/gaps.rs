@@ -65,7 +65,7 @@ impl Gaps {
         };
         for (field, count) in FIELDS.into_iter().zip(self.lacking[position]) {
             match count {
-                // No query is short, so such a request never comes to be counted here.
+                // Without its query a request has a short span, so it never came to be counted.
                 Some(_) if field == "query" && log.audit_records > 0 => {
                     note(field, "Not judged on audit records.")
                 }
@@ -77,13 +77,15 @@ impl Gaps {
         let from_access_log = log.audit_records < log.requests;
         let signed_in = met > 0 && log.any_user && budget.who != Some(Who::Anonymous);
         match budget.who {
-            _ if log.any_user || !from_access_log => {}
-            Some(Who::SignedIn) => note("user", "Not judged: every request looks anonymous."),
+            _ if !log.any_unnamed => {}
+            Some(Who::SignedIn) => note("user", "Not judged where the log names no user."),
             _ if met == 0 => {}
             Some(Who::Anonymous) => {
                 note("user", "Signed-in requests look anonymous, so it may refuse too many.")
             }
-            None if per("user") || per("key") || per("org") => note("user", "Counted by address instead."),
+            None if per("user") || per("key") || per("org") => {
+                note("user", "Counted by address where the log names no user.")
+            }
             None => {}
         }
         let by_header = matches!(budget.cost, Cost::ResponseHeader(_));

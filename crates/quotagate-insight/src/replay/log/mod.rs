@@ -41,6 +41,8 @@ pub(super) struct Contents {
     /// Requests that an audit log says it failed to record.
     pub(super) lost_records: u64,
     pub(super) any_user: bool,
+    /// Whether an access log has a request with no user, whose caller may still have signed in.
+    pub(super) any_unnamed: bool,
     pub(super) skipped_lines: u64,
     pub(super) skipped: Vec<Skipped>,
 }
@@ -131,6 +133,7 @@ impl Log {
         };
         if event.source == Source::AccessLog {
             event.user = access_log_user(event.user, event.status, &mut self.alias);
+            contents.any_unnamed |= event.user.is_empty();
         }
         // Through a forward proxy, the target is a whole URL.
         if let Some((_, rest)) =
