@@ -39,8 +39,9 @@ pub use counting::{Algorithm, Calendar, Counters, CountersUsage, Ledger};
 pub use matching::{Facts, Matched, outline, same_field_name};
 pub use plan::{Caller, Claim, Mode, Party, Plan};
 pub use policy::{
-    Auth, Budget, Cost, Count, FactNames, IdentitySources, JwtKey, JwtSource, Per, Policy, PolicyErrors,
-    Rate, Source, VerifySource, WhenSpent, Who, json_schema, parse_duration,
+    Auth, Budget, Caching, Cost, Count, FactNames, Idempotency, IdentitySources, InlineFeature, JwtKey,
+    JwtSource, PageSize, Per, Pointer, Policy, PolicyErrors, Rate, SPENT, Shaping, Source, VerifySource,
+    WhenSpent, Who, json_schema, parse_duration,
 };
 pub use subject::Subject;
 pub use time::{Micros, Now, SECOND};

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::matching::{Hit, Matched};
-use crate::policy::{Budget, Cost, Count, Per, Policy, WhenSpent, Who};
+use crate::policy::{Budget, Cost, Count, Per, Pointer, Policy, WhenSpent, Who};
 use crate::subject::{Part, Subject, SubjectBytes, write_address};
 use crate::time::Micros;
 
@@ -191,9 +191,26 @@ fn pieces<'a>(bytes: &'a [u8], ends: &'a [u32]) -> impl ExactSizeIterator<Item =
 }
 
 impl Policy {
-    /// Works out the counters, figures and costs of a request.
+    /// Works out the counters, figures and costs of a request. A budget of rows is asked for 1.
     #[inline]
     pub fn plan(&self, matched: &Matched, party: Party) -> Plan {
+        self.plan_covered(matched, party, Budget::covers)
+    }
+
+    /// Like [`Self::plan`], for a request whose rows have been counted.
+    pub fn plan_rows(&self, matched: &Matched, party: Party, rows: impl Fn(&Pointer) -> u64) -> Plan {
+        let cost = |budget: &Budget| budget.rows().map(&rows);
+        // A budget that is asked for nothing holds nothing back.
+        let mut plan = self.plan_covered(matched, party, |budget| budget.covers() && cost(budget) != Some(0));
+        plan.claims.retain_mut(|claim| {
+            claim.cost = cost(self.budget_of(claim)).unwrap_or(claim.cost);
+            claim.cost > 0
+        });
+        plan
+    }
+
+    #[inline]
+    fn plan_covered(&self, matched: &Matched, party: Party, covers: impl Fn(&Budget) -> bool) -> Plan {
         let mut planner = Planner { policy: self, matched, party, plan: Plan::default(), last: None };
         if matched.exempt {
             return planner.plan;
@@ -204,7 +221,7 @@ impl Policy {
             planner.claim(hit);
         }
         // However the upstream reads the request, some budget must stand in its way.
-        let covered = |reading| applying().any(|hit| hit.holds_for(reading) && self.budget_at(hit).covers());
+        let covered = |reading| applying().any(|hit| hit.holds_for(reading) && covers(self.budget_at(hit)));
         if !(0..matched.readings).all(covered) {
             planner.claim(&Hit::everywhere(self.default_budget()));
         }
@@ -253,7 +270,8 @@ impl Planner<'_, '_> {
             return;
         }
         let mode = match (budget.when_spent, &budget.count) {
-            (WhenSpent::Shadow, _) => Mode::Observe,
+            (WhenSpent::Shadow | WhenSpent::Flag, _) => Mode::Observe,
+            (WhenSpent::Trim, _) => Mode::Partial,
             (WhenSpent::Refuse, Count::Attempts) => Mode::Attempt,
             (WhenSpent::Refuse, _) => Mode::Enforce,
         };

@@ -77,6 +77,7 @@ impl Policy {
     /// Whether nodes that serve this policy together must share a database.
     pub fn needs_database(&self) -> bool {
         self.budgets.iter().any(|budget| budget.durable)
+            || self.routes.iter().any(|route| route.idempotency().is_some())
     }
 
     /// The bytes that every subject of these counters starts with.

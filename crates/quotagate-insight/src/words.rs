@@ -1,8 +1,12 @@
 //! A policy's settings in plain English. A new setting of a budget or route gets its sentence here, in
 //! [`budget_notes`] or [`route_notes`], and so reaches both `explain` and `docs`.
 
+use std::time::Duration;
+
 use quotagate_core::outline::{Reach, RouteOutline};
-use quotagate_core::{Algorithm, Auth, Budget, Cost, Count, Micros, SECOND, WhenSpent};
+use quotagate_core::{
+    Algorithm, Auth, Budget, Caching, Cost, Count, Idempotency, Micros, PageSize, SECOND, WhenSpent,
+};
 
 /// `1,200`
 pub(crate) fn number(value: u64) -> String {
@@ -69,6 +73,7 @@ pub(crate) fn rate(budget: &Budget, figure: u64) -> String {
     let unit = match budget.cost {
         Cost::Units(1) => None,
         Cost::Units(_) | Cost::ResponseHeader(_) => Some("unit"),
+        Cost::Rows(_) => Some("row"),
     };
     let unit = if matches!(budget.count, Count::Failures(_)) { unit.or(Some("failure")) } else { unit };
     let amount = unit.map_or_else(|| number(figure), |unit| counted(figure, unit));
@@ -139,9 +144,22 @@ pub(crate) fn budget_notes(budget: &Budget) -> Vec<String> {
             "A request costs what the {} header of its response says, and at least 1. One that overdraws the quota holds back those after it.",
             code(name)
         )),
+        Cost::Rows(array) if array.steps().is_empty() => {
+            Some("Each item of the JSON array that a request sends is a row.".to_owned())
+        }
+        Cost::Rows(array) => {
+            Some(format!("Each item of {} in the request's JSON is a row.", code(array.to_string())))
+        }
     };
     let when_spent = match budget.when_spent {
         WhenSpent::Refuse => None,
+        WhenSpent::Trim => Some(
+            "A request is not refused: the rows that do not fit are dropped, and `Quotagate-Dropped` says how many."
+                .to_owned(),
+        ),
+        WhenSpent::Flag => {
+            Some("A request over the limit is not refused: the application decides what to do with it.".to_owned())
+        }
         WhenSpent::Shadow => Some("It refuses nothing, and only records what it would refuse.".to_owned()),
     };
     let own_figure = budget.key_default.map(|default| {
@@ -160,13 +178,54 @@ pub(crate) struct RouteNote {
     pub(crate) public: bool,
 }
 
-pub(crate) fn route_notes(RouteOutline { reach: _, auth, scopes, timeout }: &RouteOutline) -> Vec<RouteNote> {
+pub(crate) fn route_notes(route: &RouteOutline) -> Vec<RouteNote> {
+    let RouteOutline { reach: _, auth, scopes, timeout, page_size, cache, idempotency } = route;
     let public = |text| RouteNote { text, public: true };
     let internal = |text| RouteNote { text, public: false };
     let auth = auth.map(|auth| RouteNote { text: sign_in(auth).to_owned(), public: auth != Auth::Optional });
-    let timeout = timeout.map(|timeout| duration(timeout.as_micros() as Micros));
+    let timeout = timeout.map(lasting);
     let timeout = timeout.map(|timeout| internal(format!("The upstream has {timeout} to start its answer.")));
-    [auth, needed_scopes(scopes).map(public), timeout].into_iter().flatten().collect()
+    let pages = page_size.map(page_sizes).map(public);
+    let cache = cache.map(|cache| RouteNote { text: caching(cache), public: cache.is_on() });
+    let retries = idempotency.map(|rules| match rules {
+        Some(rules) => public(safe_retries(rules)),
+        None => public("An `Idempotency-Key` gives no protection here.".to_owned()),
+    });
+    [auth, needed_scopes(scopes).map(public), timeout, pages, cache, retries].into_iter().flatten().collect()
+}
+
+fn lasting(length: Duration) -> String {
+    duration(length.as_micros() as Micros)
+}
+
+fn page_sizes(PageSize { param, default, max, roles }: &PageSize) -> String {
+    let roles = roles.iter().map(|(role, figure)| format!("{} for {}", number(*figure), code(role)));
+    let roles = if roles.len() == 0 { String::new() } else { format!(" ({})", list(roles, "and")) };
+    let (param, default, max) = (code(param), number(*default), number(*max));
+    format!("{param} is {default} unless it is given, and a value above {max}{roles} is lowered to that.")
+}
+
+fn caching(cache: &Caching) -> String {
+    let ages = [(cache.anonymous, "without"), (cache.signed_in, "with")].into_iter();
+    let ages = ages.filter_map(|(age, whose)| Some(format!("{} old {whose} credentials", lasting(age?))));
+    match list(ages, "and") {
+        ages if ages.is_empty() => "Nothing is cached.".to_owned(),
+        ages => format!("A response may come from a cache, and be up to {ages}."),
+    }
+}
+
+fn safe_retries(rules: &Idempotency) -> String {
+    let status = rules.replay_status.map(|status| format!("with status {}", status.as_u16()));
+    let omitted = list(rules.omit.iter().map(|pointer| code(pointer.to_string())), "and");
+    let added = list(rules.add.iter().map(|(name, _)| code(name)), "and");
+    let named = |word, names: String| (!names.is_empty()).then(|| format!("{word} {names}"));
+    let changes = [status, named("without", omitted), named("plus", added)];
+    let changes: String = changes.into_iter().flatten().map(|change| format!(", {change}")).collect();
+    format!(
+        "Safe to retry under an `Idempotency-Key` of up to {}: for {} the same request gets the first response again{changes}.",
+        counted(rules.max_key_length, "character"),
+        lasting(rules.keep)
+    )
 }
 
 pub(crate) fn sign_in(auth: Auth) -> &'static str {

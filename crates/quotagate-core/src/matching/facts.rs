@@ -48,14 +48,32 @@ impl<'a> Facts<'a> {
 
     /// The decoded values of a query parameter, under every spelling that some framework takes for its
     /// name: in any case, percent-encoded, with `[]`, or after a `;`.
-    pub(crate) fn parameter_values(&self, name: &str) -> impl Iterator<Item = Cow<'a, str>> {
-        let pairs = self.query.split(';').flat_map(|part| form_urlencoded::parse(part.as_bytes()));
-        let is_name = move |sent: &str| {
-            let sent = sent.trim();
-            sent.split_at_checked(name.len()).is_some_and(|(head, tail)| {
-                head.eq_ignore_ascii_case(name) && (tail.is_empty() || tail.starts_with('['))
-            })
-        };
-        pairs.filter(move |(sent, _)| is_name(sent)).map(|(_, value)| value)
+    pub fn parameter_values(&self, name: &str) -> impl Iterator<Item = Cow<'a, str>> {
+        self.query.split(['&', ';']).filter_map(move |pair| value_of(pair, name))
     }
+
+    /// The query with one pair for a parameter, in place of all its spellings. The rest stays as it is.
+    pub(crate) fn query_with(&self, name: &str, value: &str) -> String {
+        let mut pair =
+            Some(form_urlencoded::Serializer::new(String::new()).append_pair(name, value).finish());
+        let mut pieces = Vec::new();
+        for piece in self.query.split('&').filter(|_| !self.query.is_empty()) {
+            let others: Vec<_> = piece.split(';').filter(|part| value_of(part, name).is_none()).collect();
+            pieces.extend(if others.is_empty() { pair.take() } else { Some(others.join(";")) });
+        }
+        pieces.extend(pair);
+        pieces.join("&")
+    }
+}
+
+/// The value of `pair`, if its name could be taken for `name`.
+fn value_of<'a>(pair: &'a str, name: &str) -> Option<Cow<'a, str>> {
+    let (sent, value) = form_urlencoded::parse(pair.as_bytes()).next()?;
+    // Rack and qs drop brackets around a name. PHP ends one at a NUL, and turns some marks into `_`.
+    let (head, tail) = sent.trim().trim_start_matches(['[', ']']).split_at_checked(name.len())?;
+    let same =
+        |(sent, own): (u8, u8)| sent.eq_ignore_ascii_case(&own) || own == b'_' && b". [".contains(&sent);
+    let is_name =
+        head.bytes().zip(name.bytes()).all(same) && (tail.is_empty() || tail.starts_with(['[', ']', '\0']));
+    is_name.then_some(value)
 }

@@ -88,7 +88,7 @@ pub struct Matched<'a> {
     /// Whether it is a CORS preflight.
     pub preflight: bool,
     /// The routes that apply, in the policy's order.
-    routes: SmallVec<[(&'a Route, bool); 2]>,
+    pub(crate) routes: SmallVec<[(&'a Route, bool); 2]>,
     /// The `{item}` under each reading: nearly always one at most.
     pub items: SmallVec<[Cow<'a, str>; 1]>,
     /// The path with its `{secret}` segments blanked, if it has any.

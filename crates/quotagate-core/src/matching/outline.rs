@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use super::readings::{Methods, Readings};
 use super::{Conditions, Entry, Facts, Owner, Pattern, Scope};
-use crate::policy::{Auth, Budget, Policy, Route};
+use crate::policy::{Auth, Budget, Caching, Idempotency, PageSize, Policy, Route};
 use crate::time::Micros;
 
 /// The requests that a budget or route is for.
@@ -38,6 +38,12 @@ pub struct RouteOutline<'a> {
     pub scopes: &'a [String],
     /// Its `timeout`.
     pub timeout: Option<Duration>,
+    /// Its `page_size`.
+    pub page_size: Option<&'a PageSize>,
+    /// Its `cache`.
+    pub cache: Option<&'a Caching>,
+    /// Its `idempotency`; `Some(None)` turns it off.
+    pub idempotency: Option<Option<&'a Idempotency>>,
 }
 
 /// How a request stands to one budget or route.
@@ -130,8 +136,17 @@ impl Policy {
     /// The routes in the file's order.
     pub fn route_outlines(&self) -> Vec<RouteOutline<'_>> {
         // Every field is named, so that a new one cannot be left out of `explain` and `docs` unnoticed.
-        fn outline(Route { scope, auth, scopes, timeout }: &Route) -> RouteOutline<'_> {
-            RouteOutline { reach: scope.reach(), auth: *auth, scopes, timeout: *timeout }
+        fn outline(route: &Route) -> RouteOutline<'_> {
+            let Route { position: _, scope, auth, scopes, timeout, page_size, cache, idempotency } = route;
+            RouteOutline {
+                reach: scope.reach(),
+                auth: *auth,
+                scopes,
+                timeout: *timeout,
+                page_size: page_size.as_ref(),
+                cache: cache.as_ref(),
+                idempotency: idempotency.as_ref().map(Option::as_ref),
+            }
         }
         self.routes.iter().map(outline).collect()
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use http::HeaderName;
 
+use super::Pointer;
 use crate::answer::BudgetHeaders;
 use crate::counting::Algorithm;
 use crate::matching::Scope;
@@ -94,6 +95,8 @@ pub enum Cost {
     Units(u64),
     /// 1 at first, and in the end the number in this field of the answer.
     ResponseHeader(HeaderName),
+    /// The length of this array in the request's JSON body.
+    Rows(Pointer),
 }
 
 /// What a spent budget does.
@@ -103,6 +106,10 @@ pub enum WhenSpent {
     Refuse,
     /// Only records that it would have.
     Shadow,
+    /// Cuts the request's rows down to those that fit.
+    Trim,
+    /// Lets the request go on, and tells the upstream.
+    Flag,
 }
 
 /// A limit on the requests that match it.
@@ -181,6 +188,15 @@ impl Budget {
         self.when_spent == WhenSpent::Refuse
             && !matches!(self.count, Count::Failures(_))
             && !matches!(self.algorithm, Algorithm::Concurrent)
+    }
+
+    /// The array whose rows it counts, if that is its cost.
+    #[inline]
+    pub fn rows(&self) -> Option<&Pointer> {
+        match &self.cost {
+            Cost::Rows(pointer) => Some(pointer),
+            _ => None,
+        }
     }
 
     /// A caller's figure.

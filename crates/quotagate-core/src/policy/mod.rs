@@ -3,15 +3,20 @@
 mod budget;
 mod identity;
 mod load;
+mod pointer;
 mod route;
+mod shaping;
 
 pub use budget::{Budget, Cost, Count, Per, WhenSpent, Who};
 use http::HeaderValue;
 pub use identity::{FactNames, IdentitySources, JwtKey, JwtSource, VerifySource};
 pub(crate) use load::Fault;
 pub use load::{PolicyErrors, Rate, Source, json_schema, parse_duration};
+pub use pointer::Pointer;
 pub use route::Auth;
 pub(crate) use route::Route;
+use shaping::Shapes;
+pub use shaping::{Caching, Idempotency, InlineFeature, PageSize, SPENT, Shaping};
 
 use crate::answer::{HeaderStyles, Refusal, exposed_headers};
 use crate::matching::Matcher;
@@ -33,6 +38,7 @@ pub struct Policy {
     pub(crate) exposed: HeaderValue,
     key_caps: (u32, u32),
     identity: IdentitySources,
+    shapes: Shapes,
 }
 
 impl Policy {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::{Caching, Idempotency, PageSize};
 use crate::matching::Scope;
 
 /// The sign-in that a route needs, from the least strict to the most.
@@ -19,12 +20,26 @@ pub enum Auth {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Route {
+    /// In the policy's list.
+    pub(crate) position: u32,
     pub(crate) scope: Scope,
     pub(crate) auth: Option<Auth>,
     pub(crate) scopes: Vec<String>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) page_size: Option<PageSize>,
+    pub(crate) cache: Option<Caching>,
+    /// `Some(None)` turns it off, whatever later routes say.
+    pub(crate) idempotency: Option<Option<Idempotency>>,
 }
 
 impl Route {
     pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+
+    pub(crate) fn caches(&self) -> bool {
+        self.cache.as_ref().is_some_and(Caching::is_on)
+    }
+
+    pub(crate) fn idempotency(&self) -> Option<&Idempotency> {
+        self.idempotency.as_ref()?.as_ref()
+    }
 }

@@ -86,13 +86,13 @@ impl Gaps {
             None if per("user") || per("key") || per("org") => note("user", "Counted by address instead."),
             None => {}
         }
-        let by_header = matches!(budget.cost, Cost::ResponseHeader(_));
+        let cost_varies = !matches!(budget.cost, Cost::Units(_));
         for (applies, lacks, effect) in [
             (signed_in && per("key") && from_access_log, "key", "Counted by user instead."),
             (signed_in && per("org"), "org", "Counted by user instead, so it may refuse too few."),
             (signed_in && !budget.roles.is_empty(), "roles", "Everyone has the plain limit."),
             (signed_in && budget.key_default.is_some(), "key limit", "Every key has the default figure."),
-            (met > 0 && by_header, "cost", "Each request costs 1, so it may refuse too few."),
+            (met > 0 && cost_varies, "cost", "Each request costs 1, so it may refuse too few."),
         ] {
             if applies {
                 note(lacks, effect);

@@ -8,6 +8,7 @@ use jiff::tz::TimeZone;
 use super::duration::{Length, parse_length};
 use super::node::{Node, Table};
 use super::scope::{require_item, scope};
+use super::shaping::pointer;
 use super::tree::Value;
 use super::vocabulary::{BUDGET, COST, DEFAULT_BUDGET};
 use crate::counting::{Algorithm, Calendar};
@@ -27,13 +28,24 @@ pub(super) fn budget(node: &Node) -> Budget {
     budget.per = table.get("per").map_or(Per::USER, |node| per(node, &budget));
     budget.count = count(&table);
     budget.cost = table.get("cost").and_then(cost).unwrap_or(Cost::Units(1));
-    let when_spent = [("refuse", WhenSpent::Refuse), ("shadow", WhenSpent::Shadow)];
+    let when_spent = [
+        ("refuse", WhenSpent::Refuse),
+        ("trim", WhenSpent::Trim),
+        ("flag", WhenSpent::Flag),
+        ("shadow", WhenSpent::Shadow),
+    ];
     budget.when_spent =
         table.get("when_spent").and_then(|node| node.choice(&when_spent)).unwrap_or(WhenSpent::Refuse);
     budget.header_suffix = table.get("header_suffix").and_then(header_suffix);
     budget.durable = table.get("durable").and_then(Node::flag).unwrap_or(false);
     set_callers(&mut budget, &table);
 
+    let lacks_rows = table.get("cost").is_none_or(|node| !matches!(node.value, Value::Table(_)))
+        || matches!(budget.cost, Cost::ResponseHeader(_));
+    if let Some(node) = table.get("when_spent").filter(|_| budget.when_spent == WhenSpent::Trim && lacks_rows)
+    {
+        node.reject("there are no rows to trim", "name their array, as in cost = { rows = \"/events\" }");
+    }
     if let Some(node) =
         table.get("durable").filter(|_| budget.durable && budget.algorithm == Algorithm::Concurrent)
     {
@@ -174,9 +186,14 @@ pub(super) fn statuses(node: &Node) -> Option<RangeInclusive<u16>> {
 }
 
 fn cost(node: &Node) -> Option<Cost> {
-    match node.value {
-        Value::Table(_) => header_name(node.table(COST)?.get("response_header")?).map(Cost::ResponseHeader),
-        _ => node.figure().map(Cost::Units),
+    let Value::Table(members) = node.value else { return node.figure().map(Cost::Units) };
+    let table = node.table(COST)?;
+    match (table.get("rows"), table.get("response_header")) {
+        (Some(rows), None) => pointer(rows).map(Cost::Rows),
+        (None, Some(name)) => header_name(name).map(Cost::ResponseHeader),
+        // The unknown key has been reported.
+        (None, None) if !members.is_empty() => None,
+        _ => node.fail("a cost comes from one place", "give either `rows` or `response_header`"),
     }
 }
 

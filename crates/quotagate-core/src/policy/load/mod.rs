@@ -9,6 +9,7 @@ mod refusal;
 mod report;
 mod route;
 mod scope;
+mod shaping;
 mod tree;
 mod vocabulary;
 
@@ -19,7 +20,7 @@ use report::Report;
 pub use report::{PolicyErrors, Source};
 pub use vocabulary::json_schema;
 
-use super::{Budget, Policy};
+use super::{Budget, Policy, Shapes};
 use crate::answer::{BudgetHeaders, HeaderStyles, Refusal, exposed_headers};
 use crate::matching::{Matcher, Pattern};
 use crate::time::SECOND;
@@ -76,7 +77,8 @@ fn read(table: &Table) -> Policy {
             _ => budgets.push(budget::budget(&node)),
         }
     }
-    let routes: Vec<_> = table.list("route").iter().filter_map(route::route).collect();
+    let routes: Vec<_> =
+        table.list("route").iter().zip(0..).filter_map(|(node, at)| route::route(node, at)).collect();
     let matcher = Matcher::new(
         &exempt(table),
         budgets.iter().map(|budget| &budget.scope),
@@ -86,6 +88,7 @@ fn read(table: &Table) -> Policy {
     let styles = table.get("headers").map_or(HeaderStyles::IETF, header_styles);
     Policy {
         exposed: exposed_headers(styles, &budgets),
+        shapes: Shapes::of(&budgets, &routes),
         budgets,
         routes,
         matcher,

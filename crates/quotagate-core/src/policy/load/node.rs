@@ -112,6 +112,24 @@ impl<'a> Node<'a> {
         }
     }
 
+    /// Any value that JSON has. `check` sees each text in it.
+    pub(super) fn json(&self, check: &dyn Fn(&Self, &str)) -> Option<serde_json::Value> {
+        Some(match self.value {
+            Value::Text(text) => {
+                check(self, text);
+                text.as_str().into()
+            }
+            Value::Integer(number) => (*number).into(),
+            Value::Float(number) => (*number).into(),
+            Value::Boolean(flag) => (*flag).into(),
+            Value::List(_) => self.items().iter().filter_map(|item| item.json(check)).collect(),
+            Value::Table(_) => {
+                self.members()?.iter().filter_map(|member| Some((member.name, member.json(check)?))).collect()
+            }
+            Value::Other => return self.fail("JSON has no such value", "put it in quotes"),
+        })
+    }
+
     /// The items of a list. A lone value is a list of one.
     pub(super) fn items(&self) -> Vec<Self> {
         let item = |item: &'a Spanned<Value>| Self {

@@ -2,6 +2,7 @@
 
 use super::node::Node;
 use super::scope::{require_item, scope};
+use super::shaping::{cache, idempotency, page_size};
 use super::vocabulary::ROUTE;
 use crate::policy::{Auth, Route};
 
@@ -12,14 +13,18 @@ const AUTH: [(&str, Auth); 4] = [
     ("ignore", Auth::Ignore),
 ];
 
-pub(super) fn route(node: &Node) -> Option<Route> {
+pub(super) fn route(node: &Node, position: u32) -> Option<Route> {
     let table = node.table(ROUTE)?;
     table.get("match").map(Node::some_items);
     let route = Route {
+        position,
         scope: scope(&table),
         auth: table.get("auth").and_then(|node| node.choice(&AUTH)),
         scopes: table.list("scopes").iter().filter_map(scope_name).collect(),
         timeout: table.get("timeout").and_then(Node::duration),
+        page_size: table.get("page_size").and_then(page_size),
+        cache: table.get("cache").and_then(cache),
+        idempotency: table.get("idempotency").map(idempotency),
     };
     match (table.get("auth"), route.auth) {
         (Some(node), Some(Auth::ItemKey)) => require_item(node, &route.scope),

@@ -81,7 +81,7 @@ mod keys {
         key("count", Choice(&["admitted", "attempts", "failures"]), "Which requests count. Default: admitted."),
         key("success", List(&Either(&[Figure, Text])), "With failures: statuses that are given back. Default: \"2xx\"."),
         key("cost", Either(&[Figure, Table(COST)]), "What a request costs. Default: 1."),
-        key("when_spent", Choice(&["refuse", "shadow"]), "What a spent budget does. Default: refuse."),
+        key("when_spent", Choice(&["refuse", "trim", "flag", "shadow"]), "What a spent budget does. Default: refuse."),
         key("durable", Flag, "Counts in the database, before the request goes on. Default: false."),
         key("header_suffix", Text, "Gives the budget x-ratelimit headers of its own, such as x-ratelimit-limit-day."),
     ];
@@ -89,7 +89,8 @@ mod keys {
     pub(in super::super) const DEFAULT_BUDGET: &[Key] = &[LIMIT, WINDOW];
 
     pub(in super::super) const COST: &[Key] = &[
-        key("response_header", Text, "The field of the answer that holds the cost.").required("\"X-Cost\""),
+        key("rows", Text, "A JSON pointer to the array in the request whose length is the cost."),
+        key("response_header", Text, "The field of the answer that holds the cost."),
     ];
 
     pub(in super::super) const QUERY_SPAN: &[Key] = &[
@@ -105,6 +106,31 @@ mod keys {
         key("auth", Choice(&["optional", "required", "item-key", "ignore"]), "The sign-in that is needed. Default: optional."),
         key("scopes", List(&Text), "Scopes that the caller needs, all of them. Implies auth = \"required\"."),
         key("timeout", Duration, "How long the upstream may take to start its answer. Default: 60s."),
+        key("page_size", Table(PAGE_SIZE), "Clamps a query parameter."),
+        key("cache", Either(&[Flag, Table(CACHE)]), "Keeps GET answers in memory. true is 60s for anonymous requests."),
+        key("idempotency", Either(&[Flag, Table(IDEMPOTENCY)]), "Runs a write once for each Idempotency-Key."),
+    ];
+
+    pub(in super::super) const PAGE_SIZE: &[Key] = &[
+        key("param", Text, "The query parameter.").required("\"limit\""),
+        key("default", Figure, "The size when it is absent, unreadable or below 1.").required("25"),
+        key("max", Figure, "The ceiling.").required("100"),
+        key("roles", Named(&Figure), "Ceilings that replace max, by role. The highest of a user's roles wins."),
+    ];
+
+    pub(in super::super) const CACHE: &[Key] = &[
+        key("anonymous", Duration, "The longest that an answer to an anonymous request is reused."),
+        key("signed_in", Duration, "The longest that an answer is reused for the credential that asked for it."),
+        key("ignore_cookies", List(&Text), "Cookies that no answer depends on."),
+    ];
+
+    pub(in super::super) const IDEMPOTENCY: &[Key] = &[
+        key("keep", Duration, "How long a key is remembered. Default: 24h."),
+        key("max_key_length", Figure, "The longest key. Default: 255."),
+        key("replay_status", Figure, "Stands in for a 2xx in a replay."),
+        key("release", List(&Either(&[Figure, Text])), "Statuses that leave the key free, besides 4xx and 503."),
+        key("omit", List(&Text), "JSON pointers to what is neither stored nor replayed. A step * is every member or item."),
+        key("add", Named(&Anything), "Members that a replay gains. {/pointer} in their text reads the stored body."),
     ];
 
     pub(in super::super) const KEYS: &[Key] = &[
