@@ -143,9 +143,11 @@ impl Pool {
         if let Some(sender) = kept.as_ref().filter(|sender| !sender.is_closed()) {
             return Ok(sender.clone());
         }
+        // All callers share this connection, so a few that stop reading must not use up its window.
+        let mut http = http2::Builder::new(TokioExecutor::new());
+        http.initial_stream_window_size(512 << 10).initial_connection_window_size(1 << 30);
         let stream = TokioIo::new(self.upstream.connect(true).await.map_err(Failure::Unreachable)?);
-        let (sender, connection) =
-            http2::handshake(TokioExecutor::new(), stream).await.map_err(Failure::Failed)?;
+        let (sender, connection) = http.handshake(stream).await.map_err(Failure::Failed)?;
         tokio::spawn(connection);
         Ok(kept.insert(sender).clone())
     }

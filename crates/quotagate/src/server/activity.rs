@@ -57,15 +57,19 @@ impl Activity {
 
     // On HTTP/2, bytes may be mere pings, which neither begin a request nor earn time.
     pub(super) fn bytes_read(&self) {
-        if self.requests.load(Relaxed) == 0 && !self.multiplexed.load(Relaxed) {
+        if self.requests.load(Relaxed) == 0 && !self.is_multiplexed() {
             self.head_begun.store(true, Relaxed);
         }
     }
 
     pub(super) fn bytes_written(&self) {
-        if !self.multiplexed.load(Relaxed) && !self.head_begun.load(Relaxed) {
+        if !self.is_multiplexed() && !self.head_begun.load(Relaxed) {
             add(&self.progress, 1);
         }
+    }
+
+    pub(super) fn is_multiplexed(&self) -> bool {
+        self.multiplexed.load(Relaxed)
     }
 
     pub(super) fn may_have_unread(&self) -> bool {

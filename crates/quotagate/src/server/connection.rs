@@ -112,7 +112,7 @@ impl<H: Handler> Port<H> {
                 }
                 let (phase, progress) = activity.state();
                 if (phase, progress) != std::mem::replace(&mut state, (phase, progress)) {
-                    deadline = self.patience(phase).map(|patience| Instant::now() + patience);
+                    deadline = self.patience(phase, activity).map(|patience| Instant::now() + patience);
                 }
                 // One timer serves every phase. It is moved only when it has fired or would fire too
                 // late, so a busy connection hardly ever touches it.
@@ -126,6 +126,10 @@ impl<H: Handler> Port<H> {
                     timer_has_waker = timer.as_mut().poll(context).is_pending();
                     timer.is_elapsed()
                 });
+                if expired && phase == Phase::Busy {
+                    deadline = Some(Instant::now() + self.limits.stall_timeout);
+                    continue;
+                }
                 if expired && (closing || phase != Phase::Idle) {
                     return Poll::Ready(None);
                 }
@@ -142,10 +146,11 @@ impl<H: Handler> Port<H> {
         .await
     }
 
-    fn patience(&self, phase: Phase) -> Option<Duration> {
+    fn patience(&self, phase: Phase, activity: &Activity) -> Option<Duration> {
         match phase {
             Phase::Head => Some(self.limits.head_timeout),
-            Phase::Busy => None,
+            // An HTTP/2 stream has a task of its own, and can stall without waking the connection.
+            Phase::Busy => activity.is_multiplexed().then_some(self.limits.stall_timeout),
             Phase::Sending => Some(self.limits.stall_timeout),
             Phase::Idle => Some(self.limits.idle_timeout),
         }
