@@ -62,7 +62,8 @@ fn remove_fields(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName, &Header
 
 fn write_caller(caller: &Caller, headers: &mut HeaderMap) {
     let mut write = |name, text: &str| {
-        if let Ok(value) = HeaderValue::from_str(text) {
+        // As UTF-8: `from_str` takes ASCII alone.
+        if let Ok(value) = HeaderValue::from_bytes(text.as_bytes()) {
             headers.insert(name, value);
         }
     };

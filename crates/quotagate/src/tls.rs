@@ -17,11 +17,13 @@ fn provider() -> Arc<CryptoProvider> {
 }
 
 pub(crate) fn acceptor(chain: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> {
-    let unreadable =
-        |flag: &str, path: &Path| BadInput(format!("{flag}: cannot read {} as PEM", path.display()));
+    let unreadable = |flag: &str, what: &str, path: &Path| {
+        BadInput(format!("{flag}: cannot read {} as a PEM {what}", path.display()))
+    };
     let certificates = (CertificateDer::pem_file_iter(chain).and_then(Iterator::collect))
-        .with_context(|| unreadable("--tls-cert", chain))?;
-    let private_key = PrivateKeyDer::from_pem_file(key).with_context(|| unreadable("--tls-key", key))?;
+        .with_context(|| unreadable("--tls-cert", "certificate", chain))?;
+    let private_key =
+        PrivateKeyDer::from_pem_file(key).with_context(|| unreadable("--tls-key", "private key", key))?;
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()

@@ -1,5 +1,8 @@
 //! Finding keys and tokens in a request's fields, as leniently as any upstream would.
 
+use std::borrow::Cow;
+
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use quotagate_core::{IdentitySources, same_field_name};
@@ -10,7 +13,7 @@ const _: () = assert!(matches!(quotagate_db::KEY_PREFIX.as_bytes(), b"qg_"));
 
 pub(super) enum Found<'a> {
     None,
-    One(&'a [u8]),
+    One(Cow<'a, [u8]>),
     Several,
 }
 
@@ -40,13 +43,28 @@ fn words(value: &HeaderValue) -> impl Iterator<Item = &[u8]> {
 
 /// The API key in one line of a field.
 #[inline]
-pub(crate) fn key_in<'a>(name: &HeaderName, value: &'a HeaderValue) -> Option<&'a [u8]> {
+pub(crate) fn key_in<'a>(name: &HeaderName, value: &'a HeaderValue) -> Option<Cow<'a, [u8]>> {
     if name != AUTHORIZATION && !same_field_name(name.as_str(), "x-api-key") {
         return None;
     }
-    let is_key = |text: &&[u8]| text.starts_with(KEY_PREFIX.as_bytes());
     let usual = value.as_bytes().strip_prefix(b"Bearer ").unwrap_or(value.as_bytes());
-    Some(usual).filter(is_key).or_else(|| words(value).find(is_key))
+    Some(usual)
+        .filter(is_key)
+        .or_else(|| words(value).find(is_key))
+        .map(Cow::from)
+        .or_else(|| key_in_basic(value).map(Cow::from))
+}
+
+fn is_key(text: &&[u8]) -> bool {
+    text.starts_with(KEY_PREFIX.as_bytes())
+}
+
+/// A key as the user or the password of Basic authentication. A short `qg_` name is someone's own.
+fn key_in_basic(value: &HeaderValue) -> Option<Vec<u8>> {
+    let mut words = words(value);
+    words.next().filter(|scheme| scheme.eq_ignore_ascii_case(b"basic"))?;
+    let pair = BASE64_STANDARD_NO_PAD.decode(words.next()?).ok()?;
+    pair.split(|&byte| byte == b':').find(|part| is_key(part) && part.len() >= 32).map(Vec::from)
 }
 
 #[inline]

@@ -79,7 +79,7 @@ impl Identifier {
             Found::One(secret)
                 if sources.is_empty() || !credentials::has_token_besides_key(sources, headers) =>
             {
-                Some(self.by_key(secret, facts.wall / 1000))
+                Some(self.by_key(&secret, facts.wall / 1000))
             }
             _ => Some(Identity::Ambiguous),
         }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use http::Method;
 use jiff::Timestamp;
 use quotagate_db::{Format, Kind, Record, RecordWriter};
@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use super::client::{Client, Target};
 use super::table::{Row, Table, optional};
-use super::{moment, print_part};
+use super::{BadInput, moment, print_part};
 use crate::admin::Arrivals;
 
 const TABLE_ROWS: usize = 100;
@@ -54,7 +54,7 @@ struct Filter {
     #[arg(long)]
     item: Option<String>,
     /// An answer's status
-    #[arg(long)]
+    #[arg(long, value_parser = |text: &str| text.parse::<u16>().map_err(|_| "give one status, such as 429"))]
     status: Option<u16>,
     /// An X-Request-Id
     #[arg(long, value_name = "ID")]
@@ -92,6 +92,14 @@ impl Output {
 
 impl Audit {
     pub(super) fn run(self) -> anyhow::Result<()> {
+        let Filter { key, since, until, .. } = &self.filter;
+        let is_secret = key.as_ref().is_some_and(|key| key.starts_with(quotagate_db::KEY_PREFIX));
+        ensure!(
+            !is_secret,
+            BadInput("--key takes a key's id, not its secret; see `quotagate keys list`".into())
+        );
+        let is_reversed = since.zip(*until).is_some_and(|(since, until)| since > until);
+        ensure!(!is_reversed, BadInput("--since is later than --until".into()));
         let format = self.json.then_some(Format::Jsonl).or(self.csv.then_some(Format::Csv));
         let output =
             format.map_or(Output::Table(Table::default()), |format| Output::File(RecordWriter::new(format)));

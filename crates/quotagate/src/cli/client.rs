@@ -68,6 +68,10 @@ impl Target {
     fn token(&self) -> anyhow::Result<Token> {
         match &self.admin_token {
             Some(token) => Ok(Token::given(token)?),
+            // The stored token goes only to its own gateway: a slip of the port could hand it to the upstream.
+            None if self.admin_url.is_some() => {
+                Err(BadInput("--admin-url needs QUOTAGATE_ADMIN_TOKEN or --admin-token too".into()).into())
+            }
             None => Token::stored(&self.data)?.with_context(|| {
                 let advice = "set QUOTAGATE_ADMIN_TOKEN or --admin-token";
                 BadInput(format!("{} holds no admin token; {advice}", self.data.display()))
@@ -156,6 +160,9 @@ async fn refusal(response: Response) -> anyhow::Error {
     match (status, wait) {
         (StatusCode::BAD_REQUEST, _) => BadInput(detail).into(),
         (StatusCode::UNAUTHORIZED, _) => anyhow!("the gateway does not accept this admin token"),
+        (StatusCode::NOT_FOUND, _) if problem["code"].is_null() => {
+            anyhow!("{detail}; is this the admin port?")
+        }
         (_, Some(seconds)) => anyhow!("{detail} (try again in {seconds} s)"),
         (_, None) => anyhow!(detail),
     }

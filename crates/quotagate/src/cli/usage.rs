@@ -1,5 +1,6 @@
 //! `quotagate usage` and `quotagate reset`
 
+use std::io::Write;
 use std::net::IpAddr;
 
 use clap::ArgGroup;
@@ -45,6 +46,7 @@ struct Counter {
 
 impl Usage {
     pub(super) fn run(self) -> anyhow::Result<()> {
+        note_if_address(self.user.as_deref());
         self.target.run(async |admin| {
             let usage: Value = admin.call(Method::GET, &["usage"])?.query(&self).read().await?;
             if self.json {
@@ -52,6 +54,16 @@ impl Usage {
             }
             show(&Vec::<Counter>::deserialize(&usage["counters"])?, false)
         })
+    }
+}
+
+/// An application may well name its users by address, so this is no error.
+fn note_if_address(user: Option<&str>) {
+    if let Some(address) = user.and_then(|user| user.parse::<IpAddr>().ok()) {
+        let _ = writeln!(
+            std::io::stderr(),
+            "note: this is taken as a user's id; for an address, write --address {address}"
+        );
     }
 }
 
@@ -91,6 +103,7 @@ pub(super) struct Clear {
 
 impl Clear {
     pub(super) fn run(self) -> anyhow::Result<()> {
+        note_if_address(self.user.as_deref());
         self.target
             .run(async |admin| admin.call(Method::POST, &["reset"])?.body(&self).send().await.map(drop))?;
         super::print(&match (&self.user, self.address) {

@@ -46,6 +46,10 @@ async fn a_made_token_outlasts_a_restart_and_a_given_one_is_never_stored() {
     assert_mentions(&gateway.scratch.run(&["keys", "list"], 2).await.log(), &["--admin-token"]);
     let (elsewhere, url) = (Scratch::new(), &gateway.admin_url);
     elsewhere.run(&["keys", "list", "--admin-url", url, "--admin-token", TOKEN], 0).await;
+    assert_mentions(
+        &gateway.scratch.run(&["keys", "list", "--admin-url", url], 2).await.log(),
+        &["--admin-url needs"],
+    );
     let wrong = elsewhere.run(&["keys", "list", "--admin-url", url, "--admin-token", &made], 1).await;
     assert_mentions(&wrong.log(), &["does not accept this admin token"]);
 

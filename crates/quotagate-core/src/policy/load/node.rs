@@ -158,7 +158,7 @@ impl<'a> Node<'a> {
         let Value::Table(members) = self.value else {
             return self.fail(
                 "this is not a table",
-                "give it keys and values, in braces or under a [heading] in single brackets",
+                "give it keys and values, in braces or under a heading in single brackets, such as [budget.NAME]",
             );
         };
         let mut seen = HashSet::new();

@@ -45,7 +45,7 @@ pub(super) fn fixed_key(key: &JwtKey) -> Result<Option<PinnedKey>, String> {
                 .find_map(|read| read(pem.as_bytes()).ok())
         }
     };
-    let fault = "identity.jwt: the public key is not an RSA, EC or Ed25519 public key in PEM";
+    let fault = "identity.jwt: the public key is not an RSA, EC or Ed25519 public key in PEM; `openssl pkey -in KEY -pubout` makes one from a private key";
     key.map(|key| Some(PinnedKey::new(key))).ok_or_else(|| fault.to_owned())
 }
 

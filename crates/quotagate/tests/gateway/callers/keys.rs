@@ -158,3 +158,22 @@ async fn settings_that_would_be_misread_stop_the_start() {
     assert_mentions(&errors, &expected);
     assert!(!errors.contains("hunter2"), "{errors}");
 }
+
+#[tokio::test]
+async fn a_key_in_basic_signs_in_and_a_user_of_any_script_reaches_the_upstream() {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+
+    let (gateway, upstream) = serve("").await;
+    let key = gateway.key_with(json!({ "user": "José 田中", "scopes": ["é", "read"] })).await;
+    for pair in [format!("{}:", key.secret), format!("ada:{}", key.secret)] {
+        let basic = format!("Basic {}", BASE64_STANDARD.encode(pair));
+        gateway.get("/").header("authorization", &basic).await.assert_status(200);
+        let seen = upstream.last().headers;
+        assert_eq!(seen["quotagate-user"].as_bytes(), "José 田中".as_bytes());
+        assert_eq!(seen["quotagate-scopes"].as_bytes().split(|&byte| byte == b',').count(), 2);
+        assert!(!seen.contains_key("authorization"));
+    }
+    let own = format!("Basic {}", BASE64_STANDARD.encode("qg_admin:hunter2"));
+    gateway.get("/").header("authorization", &own).await.assert_status(200);
+    assert_eq!(upstream.last().headers["authorization"], own);
+}
