@@ -5,6 +5,7 @@
 
 mod admin;
 mod compare;
+mod post;
 mod process;
 mod report;
 mod rig;

@@ -48,6 +48,13 @@ impl Process {
         fs::read_to_string(self.folder.path().join(name)).with_context(|| format!("cannot read {name}"))
     }
 
+    /// The most bytes that it has had in memory.
+    pub(crate) fn peak_memory(&self) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no peak memory")?;
+        Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
+    }
+
     /// User and system time so far, of all its threads.
     pub(crate) fn cpu_time(&self) -> Result<Duration> {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id()))?;

@@ -26,6 +26,8 @@ pub(crate) enum Target {
     Faster { must: f64, aim: f64 },
     /// Our CPU time over the baseline's is at most this.
     Within { must: f64, aim: f64 },
+    /// Our CPU time over the baseline's, which has no bound.
+    Cost,
     /// We do at least so many millions a second.
     Millions { must: f64, aim: f64 },
 }
@@ -52,6 +54,7 @@ impl Comparison {
         let (ratio, sign, must, aim, meets): (_, _, _, _, fn(&f64, &f64) -> bool) = match self.target {
             Target::Faster { must, aim } => (self.advantage(), '≥', must, aim, f64::ge),
             Target::Within { must, aim } => (self.advantage().recip(), '≤', must, aim, f64::le),
+            Target::Cost => return format!("{:.2} | | |", self.advantage().recip()),
             Target::Millions { must, aim } => {
                 let millions = median(self.ours.samples.iter().map(|sample| sample.per_second / 1e6));
                 (millions.unwrap_or(0.0), '≥', must, aim, f64::ge)

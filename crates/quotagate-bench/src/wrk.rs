@@ -1,6 +1,7 @@
 //! HTTP/1 load from wrk, with the checks that make its figures mean something.
 
 use std::io::Write;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -55,23 +56,14 @@ impl Load for Wrk {
     fn run(&self, rig: &Rig, server: &Server, seconds: u32) -> Result<Outcome> {
         let before = self.probe(server)?;
         let recorded = server.admin.as_ref().map(Admin::records).transpose()?;
-        let mut script = NamedTempFile::new()?;
-        script.write_all(include_bytes!("../configs/load.lua"))?;
-        let mut wrk = rig.pinned(Core::Other, "wrk");
-        wrk.args(["-t1", &format!("-c{CONNECTIONS}"), &format!("-d{seconds}s"), "-s"]).arg(script.path());
+        let (mut wrk, _script) = command(rig, "", CONNECTIONS, seconds)?;
         match &server.tokens {
             Some(file) => wrk.env("BENCH_TOKENS", file.path()),
             None => wrk.args(["-H", &format!("Authorization: Bearer {}", server.token)]),
         };
-        let output =
-            wrk.arg(format!("http://{}", server.process.address)).arg("--").args(&self.paths).output()?;
-
-        let text = String::from_utf8([output.stdout, output.stderr].concat())?;
-        let totals = text.lines().find_map(|line| line.strip_prefix("totals ")).unwrap_or_default();
-        let totals = totals.split_whitespace().map(str::parse).collect::<Result<Vec<u64>, _>>()?;
-        let [requests @ (1..), errors, 0, elapsed, p99] = totals[..] else {
-            bail!("wrk failed or lost requests:\n{text}");
-        };
+        let (outcome, errors) =
+            totals(wrk.arg(format!("http://{}", server.process.address)).arg("--").args(&self.paths))?;
+        let requests = outcome.requests;
         self.check_statuses(requests, errors, seconds)?;
 
         for ((counter, before), after) in server.counters.iter().zip(before).zip(self.probe(server)?) {
@@ -82,8 +74,37 @@ impl Load for Wrk {
             let keyed = |record: &Value| record["key"].is_string();
             ensure!(admin.latest_records(10)?.iter().all(keyed), "requests were recorded without a key");
         }
-        Ok(Outcome { requests, elapsed: Duration::from_micros(elapsed), p99: Duration::from_micros(p99) })
+        Ok(outcome)
     }
+}
+
+/// wrk with its script, which `more` continues. The file must outlive the run.
+pub(crate) fn command(
+    rig: &Rig,
+    more: &str,
+    connections: u64,
+    seconds: u32,
+) -> Result<(Command, NamedTempFile)> {
+    let mut script = NamedTempFile::new()?;
+    script.write_all([include_str!("../configs/load.lua"), more].concat().as_bytes())?;
+    let mut wrk = rig.pinned(Core::Other, "wrk");
+    wrk.args(["-t1", &format!("-c{connections}"), &format!("-d{seconds}s"), "-s"]).arg(script.path());
+    Ok((wrk, script))
+}
+
+/// Runs it, and also gives the number of answers that were errors.
+pub(crate) fn totals(wrk: &mut Command) -> Result<(Outcome, u64)> {
+    let output = wrk.output()?;
+    let text = String::from_utf8([output.stdout, output.stderr].concat())?;
+    let totals = text.lines().find_map(|line| line.strip_prefix("totals ")).unwrap_or_default();
+    let totals = totals.split_whitespace().map(str::parse).collect::<Result<Vec<u64>, _>>()?;
+    let [requests @ (1..), errors, 0, elapsed, p99] = totals[..] else {
+        bail!("wrk failed or lost requests:\n{text}");
+    };
+    Ok((
+        Outcome { requests, elapsed: Duration::from_micros(elapsed), p99: Duration::from_micros(p99) },
+        errors,
+    ))
 }
 
 fn check_moved(what: &str, moved: u64, expected: u64) -> Result<()> {

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::matching::{Hit, Matched};
-use crate::policy::{Budget, Cost, Count, Per, Pointer, Policy, WhenSpent, Who};
+use crate::policy::{Budget, Cost, Count, Per, Policy, WhenSpent, Who};
 use crate::subject::{Part, Subject, SubjectBytes, write_address};
 use crate::time::Micros;
 
@@ -197,9 +197,10 @@ impl Policy {
         self.plan_covered(matched, party, Budget::covers)
     }
 
-    /// Like [`Self::plan`], for a request whose rows have been counted.
-    pub fn plan_rows(&self, matched: &Matched, party: Party, rows: impl Fn(&Pointer) -> u64) -> Plan {
-        let cost = |budget: &Budget| budget.rows().map(&rows);
+    /// Like [`Self::plan`], for a request whose rows have been counted. `rows` gives the cost for a
+    /// budget of rows, and one that is asked for none has no claim.
+    pub fn plan_rows(&self, matched: &Matched, party: Party, rows: impl Fn(&Budget) -> u64) -> Plan {
+        let cost = |budget: &Budget| budget.rows().map(|_| rows(budget));
         // A budget that is asked for nothing holds nothing back.
         let mut plan = self.plan_covered(matched, party, |budget| budget.covers() && cost(budget) != Some(0));
         plan.claims.retain_mut(|claim| {

@@ -24,6 +24,7 @@ mod directory;
 mod durable;
 mod error;
 mod folder;
+mod idempotency;
 mod migrate;
 mod page;
 mod session;
@@ -38,4 +39,5 @@ pub use directory::{
 };
 pub use durable::{CountRow, LockedCounts};
 pub use error::{Error, Result};
+pub use idempotency::{Ending, Freeing, Idempotency, KeyState, RecordId, StoredAnswer, Ticket};
 pub use page::{Page, Paging};

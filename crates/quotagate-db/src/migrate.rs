@@ -18,6 +18,10 @@ const MIGRATIONS: &[Migration] = &[
         statements: include_str!("../migrations/2.sql"),
         postgres_tuning: include_str!("../migrations/2.postgres.sql"),
     },
+    Migration {
+        statements: include_str!("../migrations/3.sql"),
+        postgres_tuning: include_str!("../migrations/3.postgres.sql"),
+    },
 ];
 
 /// The bytes of "quotagat".

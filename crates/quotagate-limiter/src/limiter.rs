@@ -137,6 +137,19 @@ impl Limiter {
         }
     }
 
+    /// Whether this node knows, without asking a store, that a plan would be refused. Nothing is spent.
+    pub fn foresees_refusal(&self, policy: &Policy, plan: &Plan, now: Now) -> bool {
+        #[cfg(feature = "stores")]
+        if self.0.stores.as_ref().is_some_and(|stores| stores.recalls_refusal(policy, plan, now)) {
+            return true;
+        }
+        let mut peek = plan.clone();
+        peek.claims.retain(Claim::can_refuse);
+        peek.claims.iter_mut().for_each(|claim| claim.mode = Mode::Peek);
+        self.0.counters.charge(policy, &mut peek, now);
+        peek.claims.iter().any(|claim| !claim.fits)
+    }
+
     #[inline]
     fn decision(&self, policy: &Arc<Policy>, plan: Plan, now: Now) -> Decision {
         for claim in plan.claims.iter().filter(|claim| !claim.fits && claim.mode != Mode::Peek) {

@@ -65,6 +65,11 @@ impl Postgres {
         Ok(self.url(&name))
     }
 
+    /// The folder that holds all of its files.
+    pub fn data(&self) -> PathBuf {
+        self.folder.path().join("data")
+    }
+
     /// Runs SQL in the database at `url`, and returns the rows as lines.
     pub fn query(&self, url: &str, sql: &str) -> io::Result<String> {
         output(self.command("psql").args([

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
-use quotagate_core::{Auth, Facts, Party, Verdict};
+use quotagate_core::{Auth, Backend, Facts, Party, Shaping, Verdict};
 use quotagate_limiter::{Decision, Limiter};
 
 use crate::authorize::{Denial, authorize};
 use crate::identify::{Identity, Profile, Proof};
 use crate::record::Outcome;
+use crate::shape::reads_body;
 use crate::visit::Visit;
 
 /// What was decided about a request.
@@ -19,6 +20,19 @@ pub struct Ruling {
     /// How long the upstream may take to start its answer.
     pub timeout: Duration,
     pub(crate) denial: Option<Denial>,
+    /// What is left to do to a request that passes through. If that takes its body, it is not charged yet.
+    pub(crate) shaping: Option<Box<Shaping>>,
+}
+
+/// How far a request is taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Steps {
+    /// It is counted as anonymous.
+    Count,
+    /// Its caller is identified too.
+    Decide,
+    /// It passes through the gate, so it can be shaped as well.
+    Shape,
 }
 
 impl Visit<'_> {
@@ -26,7 +40,7 @@ impl Visit<'_> {
     /// whom the application has signed in itself, so that no credential is looked at.
     #[inline]
     pub fn decide(&mut self, facts: &Facts<'_>, known: Option<Arc<Profile>>) -> impl Future<Output = Ruling> {
-        self.decide_by(&self.gate.limiter, facts, known, true)
+        self.decide_by(&self.gate.limiter, facts, known, Steps::Decide)
     }
 
     pub(crate) async fn decide_by(
@@ -34,14 +48,15 @@ impl Visit<'_> {
         limiter: &Limiter,
         facts: &Facts<'_>,
         known: Option<Arc<Profile>>,
-        signs_in: bool,
+        steps: Steps,
     ) -> Ruling {
         let (gate, policy) = (self.gate, &self.policy);
-        let (plan, timeout, mut denial) = {
+        let (plan, timeout, mut denial, shaping) = {
             let matched = policy.classify(facts);
             self.trace.describe(facts, &matched);
 
-            let auth = if signs_in && !matched.preflight { matched.auth() } else { Auth::Ignore };
+            let auth =
+                if steps != Steps::Count && !matched.preflight { matched.auth() } else { Auth::Ignore };
             let identity = match known {
                 _ if auth == Auth::Ignore => Identity::Anonymous,
                 Some(profile) => gate.identifier.signed_in(profile, Proof::None),
@@ -62,8 +77,14 @@ impl Visit<'_> {
                 (None, Some(caller)) => Party::SignedIn(caller),
                 (None, None) => Party::Anonymous,
             };
-            (policy.plan(&matched, party), matched.timeout(), denial)
+            let shapes = steps == Steps::Shape && denial.is_none();
+            let shaping = if shapes { policy.shaping(facts, &matched) } else { None };
+            (policy.plan(&matched, party), matched.timeout(), denial, shaping)
         };
+        if shaping.as_ref().is_some_and(|shaping| reads_body(shaping, policy)) {
+            let decision = Decision { plan, now: self.now, backend: Backend::Memory, receipt: None };
+            return Ruling { decision, timeout, denial, shaping };
+        }
         // A source may have been waited for, and a charge must not start in the past.
         let now = if policy.identity().is_empty() { self.now } else { limiter.now() };
         let mut decision = limiter.charge(policy, plan, now).await;
@@ -80,6 +101,6 @@ impl Visit<'_> {
             }
         }
         self.note_refusals(&decision.plan);
-        Ruling { decision, timeout, denial }
+        Ruling { decision, timeout, denial, shaping }
     }
 }

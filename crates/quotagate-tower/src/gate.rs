@@ -4,18 +4,23 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+use futures_util::FutureExt;
 use http::header::HOST;
 use http::{Request, Response, StatusCode};
 use http_body::Body;
 use prometheus_client::registry::Registry;
 use quotagate_core::{Facts, Problem, TrustedProxies};
 use quotagate_limiter::{Limiter, Receipt};
+use tokio_util::either::Either;
 use tokio_util::task::TaskTracker;
 
 use crate::body::{GateBody, Held};
+use crate::decide::Steps;
 use crate::identify::{Identifier, Profile};
 use crate::own::{OwnRoutes, Pages};
 use crate::record::Recorder;
+use crate::shape::{ShapeLimits, Shaper};
 use crate::visit::Visit;
 
 /// Meters requests on their way to an upstream.
@@ -25,8 +30,9 @@ pub struct Gate {
     pub(crate) identifier: Identifier,
     pub(crate) recorder: Recorder,
     pub(crate) own: OwnRoutes,
+    pub(crate) shaper: Shaper,
     /// Upstream calls that go on without their callers.
-    detached: TaskTracker,
+    pub(crate) detached: TaskTracker,
 }
 
 /// What the upstream call of an admitted request needs to know.
@@ -47,6 +53,7 @@ impl Gate {
             identifier: Identifier::default(),
             recorder: Recorder::default(),
             own: OwnRoutes::new(),
+            shaper: Shaper::new(ShapeLimits::default()),
             detached: TaskTracker::new(),
         }
     }
@@ -60,6 +67,21 @@ impl Gate {
         audit: quotagate_db::AuditLog,
     ) -> Self {
         (self.identifier.directory, self.recorder.audit) = (Some(directory), Some(audit));
+        self
+    }
+
+    /// Keeps idempotency records. Without them, a request that needs one gets 503.
+    #[cfg(feature = "sql")]
+    #[must_use]
+    pub fn with_idempotency(mut self, records: quotagate_db::Idempotency) -> Self {
+        self.shaper.records = Some(records);
+        self
+    }
+
+    /// Sets the memory and time that bodies and the cache may take.
+    #[must_use]
+    pub fn with_shape_limits(mut self, limits: ShapeLimits) -> Self {
+        self.shaper.set_limits(limits);
         self
     }
 
@@ -89,7 +111,8 @@ impl Gate {
     }
 
     /// Counts a request from `peer`, and answers it with a refusal or with what `upstream` gives. An
-    /// `Arc<Profile>` among its extensions is a caller whom the application has signed in.
+    /// `Arc<Profile>` among its extensions is a caller whom the application has signed in. A body that had to
+    /// be read is made again from its bytes.
     #[allow(clippy::manual_async_fn, reason = "an `async fn` would hold the request twice")]
     pub fn handle<In, Out, Call>(
         &self,
@@ -98,9 +121,9 @@ impl Gate {
         upstream: impl FnOnce(Request<In>, Admission) -> Call,
     ) -> impl Future<Output = Response<GateBody<Out>>>
     where
-        In: Body<Error: Into<Box<dyn std::error::Error + Send + Sync>>>,
+        In: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + From<Bytes>,
         Call: Future<Output = Result<Response<Out>, Problem>> + Send + 'static,
-        Out: Send + 'static,
+        Out: Body<Data = Bytes, Error: Send> + Send + 'static,
     {
         async move {
             let mut visit = self.arrive(peer, request.headers());
@@ -110,9 +133,12 @@ impl Gate {
                     return Box::pin(visit.answer_own(request)).await.map(GateBody::own);
                 }
                 let known = known_caller(&request);
-                visit.decide(&facts, known).await
+                visit.decide_by(&self.limiter, &facts, known, Steps::Shape).await
             };
             visit.warn_of_address(peer, request.headers());
+            if let Some(shaping) = ruling.shaping.take() {
+                return Box::pin(visit.shape(shaping, ruling, request, upstream)).await;
+            }
 
             let (mut response, own) = 'answer: {
                 if let Some(refusal) = visit.refusal(&ruling) {
@@ -120,13 +146,9 @@ impl Gate {
                 }
                 visit.introduce(request.headers_mut());
                 let call = upstream(request, Admission { timeout: ruling.timeout });
-                let answer = match ruling.decision.receipt.take() {
-                    Some(receipt) if receipt.outlives_caller() => self.detach(call, receipt).await,
-                    receipt => settle(call.await, receipt).await,
-                };
-                match answer {
-                    (Ok(response), receipt) => (hold_until_end(response, receipt), false),
-                    (Err(problem), _) => (problem.into_response(visit.request_id()).map(GateBody::own), true),
+                match self.pass(call, ruling.decision.receipt.take()).await {
+                    Ok(response) => (response, false),
+                    Err(problem) => (problem.into_response(visit.request_id()).map(GateBody::own), true),
                 }
             };
             visit.write_headers(&ruling, own, response.headers_mut());
@@ -141,14 +163,35 @@ impl Gate {
         self.detached.wait().await;
     }
 
+    /// Awaits the upstream's answer, and settles.
+    #[inline]
+    pub(crate) fn pass<B: Body + Send + 'static>(
+        &self,
+        call: impl Future<Output = Result<Response<B>, Problem>> + Send + 'static,
+        receipt: Option<Receipt>,
+    ) -> impl Future<Output = Result<Response<GateBody<B>>, Problem>> {
+        // Most requests have nothing to settle, and their future holds the call only once.
+        let finish = |(result, receipt): Answer<B>| result.map(|response| hold_until_end(response, receipt));
+        match receipt {
+            None => Either::Left(call.map(move |result| finish((result, None)))),
+            Some(receipt) if receipt.outlives_caller() => {
+                Either::Right(Either::Left(self.detach(call, receipt).map(finish)))
+            }
+            receipt => {
+                Either::Right(Either::Right(Box::pin(
+                    async move { finish(settle(call.await, receipt).await) },
+                )))
+            }
+        }
+    }
+
     fn detach<B: Send + 'static>(
         &self,
         call: impl Future<Output = Result<Response<B>, Problem>> + Send + 'static,
         receipt: Receipt,
     ) -> impl Future<Output = Answer<B>> {
         let task = self.detached.spawn(async move { settle(call.await, Some(receipt)).await });
-        let stopped = || Problem::new(StatusCode::BAD_GATEWAY, "upstream_failed", "The call was cut short.");
-        async move { task.await.unwrap_or_else(|_| (Err(stopped()), None)) }
+        async move { task.await.unwrap_or_else(|_| (Err(cut_short()), None)) }
     }
 }
 
@@ -170,7 +213,14 @@ pub(crate) fn known_caller<B>(request: &Request<B>) -> Option<Arc<Profile>> {
     request.extensions().get().cloned()
 }
 
-async fn settle<B>(result: Result<Response<B>, Problem>, mut receipt: Option<Receipt>) -> Answer<B> {
+pub(crate) fn cut_short() -> Problem {
+    Problem::new(StatusCode::BAD_GATEWAY, "upstream_failed", "The call was cut short.")
+}
+
+pub(crate) async fn settle<B>(
+    result: Result<Response<B>, Problem>,
+    mut receipt: Option<Receipt>,
+) -> Answer<B> {
     if let (Ok(response), Some(receipt)) = (&result, &mut receipt) {
         receipt.answered(response.status(), response.headers());
     }
@@ -181,7 +231,10 @@ async fn settle<B>(result: Result<Response<B>, Problem>, mut receipt: Option<Rec
     (result, receipt)
 }
 
-fn hold_until_end<B>(mut response: Response<B>, mut receipt: Option<Receipt>) -> Response<GateBody<B>> {
+pub(crate) fn hold_until_end<B: Body>(
+    mut response: Response<B>,
+    mut receipt: Option<Receipt>,
+) -> Response<GateBody<B>> {
     if let Some(receipt) = receipt.take_if(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
         response.extensions_mut().insert(Held::new(receipt));
     }

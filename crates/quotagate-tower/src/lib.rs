@@ -6,6 +6,7 @@
 //! | Identify the caller | [`Visit::decide`] | `identify` |
 //! | Authorize: `auth`, scopes and items | | `authorize` |
 //! | Plan and charge the budgets | | `decide` |
+//! | Shape: rows, idempotency, page sizes and the cache | [`Gate::handle`] | `shape` |
 //! | Introduce the caller to the upstream | [`Visit::introduce`] | `introduce` |
 //! | Call the upstream, and settle | [`Gate::handle`] | `gate`, `body` |
 //! | Answer with the limit headers | [`Visit::refusal`], [`Visit::write_headers`] | `answer` |
@@ -27,6 +28,7 @@ mod introduce;
 mod own;
 mod record;
 mod request_id;
+mod shape;
 mod visit;
 
 pub use body::{GateBody, Held};
@@ -35,4 +37,5 @@ pub use gate::{Admission, Gate};
 pub use identify::{Caller, Profile, check_identity};
 pub use introduce::is_gateway_field;
 pub use own::Pages;
+pub use shape::ShapeLimits;
 pub use visit::Visit;

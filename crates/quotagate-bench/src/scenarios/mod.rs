@@ -1,5 +1,7 @@
 //! What is measured. A scenario is one file here and one entry in [`SCENARIOS`].
 
+mod cache;
+mod idempotency;
 pub(crate) mod library;
 mod many_budgets;
 mod many_keys;
@@ -7,6 +9,7 @@ mod proxy;
 mod redis;
 mod refusal;
 mod replay;
+mod trim;
 
 use anyhow::Result;
 
@@ -23,6 +26,9 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "proxy", about: "A request proxied under three budgets", run: proxy::run },
     Scenario { name: "redis", about: "A request counted on Redis, beside Traefik", run: redis::run },
     Scenario { name: "refusal", about: "A request refused with 429", run: refusal::run },
+    Scenario { name: "cache", about: "A cache hit, beside nginx's proxy_cache", run: cache::run },
+    Scenario { name: "idempotency", about: "An idempotent create, and its replay", run: idempotency::run },
+    Scenario { name: "trim", about: "Bodies of 1 KiB to 8 MiB trimmed", run: trim::run },
     Scenario { name: "library", about: "A decision in the library, beside governor", run: library::run },
     Scenario {
         name: "many-budgets",

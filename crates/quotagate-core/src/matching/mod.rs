@@ -95,6 +95,8 @@ pub struct Matched<'a> {
     pub blanked_path: Option<String>,
     pub(crate) hits: SmallVec<[Hit; 4]>,
     pub(crate) readings: u16,
+    /// Whether it has a dot segment, an encoded slash or an override.
+    pub(crate) disguised: bool,
     pub(crate) address: Option<IpAddr>,
 }
 
@@ -231,7 +233,7 @@ impl Policy {
         let everywhere = |&owner| Found { owner, hit: Hit::everywhere(0), as_sent: true };
         let mut found: SmallVec<[Found; 8]> = self.matcher.everywhere.iter().map(everywhere).collect();
         let mut relaxed = SmallVec::<[Owner; 4]>::new();
-        matched.readings = 0;
+        (matched.readings, matched.disguised) = (0, readings.disguised);
 
         for path in &readings.paths {
             let mut ids = SmallVec::<[u32; 8]>::new();

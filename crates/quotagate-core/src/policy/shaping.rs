@@ -168,7 +168,7 @@ impl Policy {
         }
         if reads {
             let first = routes().find(|(route, _)| route.cache.is_some());
-            let cached = first.filter(|(route, as_sent)| *as_sent && route.caches());
+            let cached = first.filter(|(route, as_sent)| *as_sent && !matched.disguised && route.caches());
             shaping.cache = cached.map(|(route, _)| route.position);
         } else if writes && facts.headers.is_some_and(|headers| headers.contains_key("idempotency-key")) {
             // `false` relaxes, so it holds only as sent.

@@ -24,6 +24,20 @@ fn the_page_shows_the_policys_own_headers_and_refusal() {
 }
 
 #[test]
+fn the_page_tells_of_page_sizes_caches_rows_and_safe_retries() {
+    let content = [
+        "| 100,000 rows per day | Item |",
+        "each item of `/players` in the request's JSON is a row",
+        "`Quotagate-Dropped` says how many",
+        "`limit` is 25 unless it is given, and a value above 100 (250 for `supporter`) is lowered",
+        "1 minute old without credentials and 30 seconds old with credentials",
+    ];
+    assert_text(&page(&policy(include_str!("../../../../examples/content-api.toml"))), &content, &[]);
+    let retries = "with status 200, without `/agent_api_key` and `/install_command`, plus `recovery`.";
+    assert_text(&page(&policy(include_str!("../../../../examples/monitoring-api.toml"))), &[retries], &[]);
+}
+
+#[test]
 fn nothing_internal_is_published() {
     let text = [
         "exempt = [\"/internal/metrics\"]\n".to_owned(),

@@ -98,6 +98,10 @@ impl Stores {
         Charged { backend, booked }
     }
 
+    pub(crate) fn recalls_refusal(&self, policy: &Policy, plan: &Plan, now: Now) -> bool {
+        self.recall(policy, plan, now).iter().flatten().any(is_refusal)
+    }
+
     fn recall(&self, policy: &Policy, plan: &Plan, now: Now) -> Answers {
         let recall = |claim: &Claim| {
             let budget = policy.budget_of(claim);

@@ -12,7 +12,7 @@ use percent_encoding::percent_decode;
 
 use super::credentials::same_text;
 
-fn could_be(pair: &[u8], names: &[String]) -> bool {
+pub(crate) fn could_be(pair: &[u8], names: &[String]) -> bool {
     let pair = Cow::from(percent_decode(pair));
     let mut before_signs = pair.split(|&c| c == b'=').rev().skip(1).map(<[u8]>::trim_ascii_end);
     before_signs.any(|text| {

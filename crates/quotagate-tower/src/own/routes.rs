@@ -13,6 +13,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use quotagate_core::{Caller as _, Party, Problem};
 use serde_json::json;
 
+use crate::decide::Steps;
 use crate::gate::{facts, known_caller};
 use crate::request_id::REQUEST_ID;
 use crate::visit::Visit;
@@ -37,7 +38,8 @@ impl Visit<'_> {
             _ => None,
         };
         let (facts, known) = (facts(&self, &request), known_caller(&request));
-        let ruling = self.decide_by(&budgets.limiter, &facts, known, allowed.is_some()).await;
+        let steps = if allowed.is_some() { Steps::Decide } else { Steps::Count };
+        let ruling = self.decide_by(&budgets.limiter, &facts, known, steps).await;
 
         let mut response = match self.refusal(&ruling) {
             Some(refusal) => refusal,

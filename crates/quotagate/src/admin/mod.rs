@@ -7,6 +7,7 @@ mod access;
 mod audit;
 mod call;
 mod failure;
+mod idempotency;
 mod input;
 mod keys;
 mod monitoring;
@@ -57,6 +58,7 @@ fn routes(admin: Admin) -> Router {
         .route("/v1/users/{user}", get(users::get_user).patch(users::set_user))
         .route("/v1/usage", get(usage::get_usage))
         .route("/v1/reset", post(usage::reset_counts))
+        .route("/v1/idempotency/free", post(idempotency::free_key))
         .route("/v1/audit", get(audit::search_audit))
         .route("/v1/audit/export", get(audit::export_audit))
         .route("/v1/audit/follow", get(audit::follow_audit))

@@ -4,7 +4,7 @@ use axum::Json;
 use serde_json::{Value, json};
 use utoipa::{OpenApi, ToSchema};
 
-use super::{audit, keys, monitoring, usage, users};
+use super::{audit, idempotency, keys, monitoring, usage, users};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -22,6 +22,7 @@ use super::{audit, keys, monitoring, usage, users};
         users::set_user,
         usage::get_usage,
         usage::reset_counts,
+        idempotency::free_key,
         audit::search_audit,
         audit::export_audit,
         audit::follow_audit,

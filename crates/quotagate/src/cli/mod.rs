@@ -6,6 +6,7 @@ mod client;
 mod demo;
 mod docs;
 mod explain;
+mod idempotency;
 mod keys;
 mod moment;
 mod replay;
@@ -47,6 +48,8 @@ enum Command {
     Reset(usage::Clear),
     /// Search, export or follow the audit log
     Audit(audit::Audit),
+    /// Free an idempotency key whose outcome is unknown
+    Idempotency(Managed<idempotency::Idempotency>),
     /// Print the JSON Schema of a policy file, for editors
     Schema,
 }
@@ -88,6 +91,7 @@ pub(crate) fn run() -> ExitCode {
         Command::Usage(usage) => usage.run(),
         Command::Reset(reset) => reset.run(),
         Command::Audit(audit) => audit.run(),
+        Command::Idempotency(keys) => keys.target.run(async |admin| keys.command.run(admin, keys.json).await),
         Command::Schema => print(&quotagate_core::json_schema()),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

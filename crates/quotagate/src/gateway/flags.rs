@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use quotagate_core::{TrustedProxies, parse_duration};
+use quotagate_tower::ShapeLimits;
 
 use super::counts::CountFlags;
 use super::storage::StorageFlags;
@@ -51,6 +52,32 @@ pub(crate) struct Deployment {
     pub(super) counts: CountFlags,
     #[command(flatten)]
     pub(super) limits: Limits,
+    #[command(flatten)]
+    pub(super) shaping: ShapeFlags,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+#[command(next_help_heading = "Limits")]
+pub(super) struct ShapeFlags {
+    /// The largest body that is read for its rows or an Idempotency-Key, or stored for a replay
+    #[arg(long, env = "QUOTAGATE_MAX_BODY", value_name = "SIZE", default_value = "8MiB", value_parser = parse_memory)]
+    max_body: usize,
+    /// The memory for all such bodies together; one sender may take a quarter
+    #[arg(long, env = "QUOTAGATE_BODY_MEMORY", value_name = "SIZE", default_value = "256MiB", value_parser = parse_memory)]
+    body_memory: usize,
+    /// How long such a body may take to arrive
+    #[arg(long, env = "QUOTAGATE_BODY_TIMEOUT", value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    body_timeout: Duration,
+    /// The memory for cached answers; one may take 1/32
+    #[arg(long, env = "QUOTAGATE_CACHE_MEMORY", value_name = "SIZE", default_value = "128MiB", value_parser = parse_memory)]
+    cache_memory: usize,
+}
+
+impl From<ShapeFlags> for ShapeLimits {
+    fn from(flags: ShapeFlags) -> Self {
+        let ShapeFlags { max_body, body_memory, body_timeout, cache_memory } = flags;
+        Self { body: max_body, bodies: body_memory, body_time: body_timeout, cache: cache_memory }
+    }
 }
 
 impl Deployment {

@@ -52,6 +52,8 @@ impl Gateway {
         let gate = Arc::new(
             Gate::new(limiter.clone(), flags.trust_proxy.unwrap_or_default())
                 .with_database(storage.directory.clone(), storage.audit.clone())
+                .with_idempotency(storage.idempotency.clone())
+                .with_shape_limits(flags.shaping.into())
                 .with_upstream_url(upstream.origin()),
         );
         let mut metrics = Registry::with_prefix("quotagate");

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 use jiff::Timestamp;
 use quotagate_core::parse_duration;
-use quotagate_db::{AuditLog, AuditSettings, Database, Directory, Error, Reset};
+use quotagate_db::{AuditLog, AuditSettings, Database, Directory, Error, Idempotency, Reset};
 
 use super::flags::parse_memory;
 use crate::cli::BadInput;
@@ -42,6 +42,7 @@ pub(crate) struct Storage {
     pub(crate) database: Database,
     pub(crate) directory: Directory,
     pub(crate) audit: AuditLog,
+    pub(crate) idempotency: Idempotency,
     reachable: Arc<AtomicBool>,
 }
 
@@ -59,7 +60,8 @@ impl Storage {
             queue_bytes: flags.audit_queue,
         };
         let audit = AuditLog::start(database.clone(), settings, Timestamp::now)?;
-        Ok(Self { folder, database, directory, audit, reachable: Arc::new(true.into()) })
+        let idempotency = Idempotency::start(database.clone()).await?;
+        Ok(Self { folder, database, directory, audit, idempotency, reachable: Arc::new(true.into()) })
     }
 
     /// Takes up other nodes' changes to keys and users, and returns the resets that they announced.
@@ -80,6 +82,7 @@ impl Storage {
 
     /// Writes the last records, and frees the folder.
     pub(super) async fn close(&self) -> anyhow::Result<()> {
+        self.idempotency.close().await;
         let written = self.audit.close().await;
         self.database.close().await;
         written.context("the last audit records were not written")

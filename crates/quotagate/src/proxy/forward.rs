@@ -7,7 +7,7 @@ use std::time::Duration;
 use http::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HOST, MAX_FORWARDS, TRANSFER_ENCODING};
 use http::uri::{PathAndQuery, Scheme};
 use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, Version};
-use hyper::body::{Body, Incoming};
+use hyper::body::Body;
 use quotagate_core::Problem;
 use quotagate_limiter::warn_rarely;
 use quotagate_tower::Admission;
@@ -26,13 +26,12 @@ type Answer = Result<Response<AnswerBody>, Problem>;
 /// and every connection keeps one.
 pub(super) fn forward(
     client: &Client,
-    request: Request<Incoming>,
+    mut request: Request<Upload>,
     checked: Result<Wishes, Problem>,
     admission: Admission,
 ) -> impl Future<Output = Answer> + use<> {
     let (proxy, timeout) = (Arc::clone(&client.proxy), admission.timeout);
     let wishes = checked.as_ref().copied().unwrap_or_default();
-    let mut request = request.map(Upload::new);
     let route = checked.map_err(closing).and_then(|_| {
         if is_last_hop(&mut request) {
             return Ok(Route::Here);
@@ -94,7 +93,7 @@ async fn send(
     route: Result<Route, Problem>,
     timeout: Duration,
 ) -> Answer {
-    let (route, progress) = (route?, request.body().progress());
+    let (route, progress) = (route?, request.body().begin());
     let sending = async {
         match route {
             Route::Here => Ok(Response::default()),

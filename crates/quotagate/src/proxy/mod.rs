@@ -18,6 +18,7 @@ use quotagate_tower::{Gate, GateBody};
 
 use self::hygiene::Sender;
 use self::pool::{AnswerBody, Pool};
+use self::upload::Upload;
 pub(crate) use self::upstream::{Upstream, UpstreamUrl};
 use crate::server::Handler;
 
@@ -73,7 +74,8 @@ impl Handler for Proxy {
             let forward = |request, admission| {
                 forward::forward(&client, request, checked.map_err(|problem| *problem), admission)
             };
-            let mut response = client.proxy.gate.handle(request, client.sender.address, forward).await;
+            let mut response =
+                client.proxy.gate.handle(request.map(Upload::new), client.sender.address, forward).await;
             if let Some(upgrade) = upgrade {
                 tunnel::open_if_switched(upgrade, &mut response);
             }

@@ -1,7 +1,6 @@
 //! A copy of a request, for when a kept connection turns out to have been closed.
 
 use http::{HeaderName, HeaderValue, Method, Request};
-use hyper::body::Body;
 
 use super::upload::Upload;
 
@@ -15,7 +14,7 @@ pub(super) struct Spare {
 impl Spare {
     /// Only a request that is idempotent and has no body may be sent twice.
     pub(super) fn of(request: &Request<Upload>) -> Option<Self> {
-        if !request.method().is_idempotent() || !request.body().is_end_stream() {
+        if !request.method().is_idempotent() || !matches!(request.body(), Upload::None) {
             return None;
         }
         let mut lines = Vec::with_capacity(512);

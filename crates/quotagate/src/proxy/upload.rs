@@ -22,17 +22,34 @@ pub(super) enum Stage {
 /// An upload's stage, and since when.
 pub(super) type Progress = Arc<Mutex<(Stage, Instant)>>;
 
-/// The default is no body.
 #[derive(Default)]
-pub(super) struct Upload(Option<(Incoming, Progress)>);
+pub(super) enum Upload {
+    #[default]
+    None,
+    Streamed(Incoming, Progress),
+    /// The gate has read it. Even if it is empty, its request is never sent twice.
+    Read(Bytes),
+}
+
+impl From<Bytes> for Upload {
+    fn from(bytes: Bytes) -> Self {
+        Self::Read(bytes)
+    }
+}
 
 impl Upload {
     pub(super) fn new(body: Incoming) -> Self {
-        Self((!body.is_end_stream()).then(|| (body, Arc::new(Mutex::new((Stage::Upstream, Instant::now()))))))
+        match body.is_end_stream() {
+            true => Self::None,
+            false => Self::Streamed(body, Arc::new(Mutex::new((Stage::Upstream, Instant::now())))),
+        }
     }
 
-    pub(super) fn progress(&self) -> Option<Progress> {
-        self.0.as_ref().map(|(_, progress)| Arc::clone(progress))
+    /// Starts the clock of a body that is streamed.
+    pub(super) fn begin(&self) -> Option<Progress> {
+        let Self::Streamed(_, progress) = self else { return None };
+        progress.lock().1 = Instant::now();
+        Some(Arc::clone(progress))
     }
 }
 
@@ -44,7 +61,13 @@ impl Body for Upload {
         mut self: Pin<&mut Self>,
         context: &mut Context,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Some((body, progress)) = &mut self.0 else { return Poll::Ready(None) };
+        let (body, progress) = match &mut *self {
+            Self::Streamed(body, progress) => (body, progress),
+            Self::Read(bytes) if !bytes.is_empty() => {
+                return Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes)))));
+            }
+            _ => return Poll::Ready(None),
+        };
         let mut frame = Pin::new(body).poll_frame(context);
         let stage = match &mut frame {
             Poll::Pending => Stage::Client,
@@ -63,11 +86,19 @@ impl Body for Upload {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.0.as_ref().is_none_or(|(body, _)| body.is_end_stream())
+        match self {
+            Self::None => true,
+            Self::Streamed(body, _) => body.is_end_stream(),
+            Self::Read(bytes) => bytes.is_empty(),
+        }
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.0.as_ref().map_or(SizeHint::with_exact(0), |(body, _)| body.size_hint())
+        match self {
+            Self::None => SizeHint::with_exact(0),
+            Self::Streamed(body, _) => body.size_hint(),
+            Self::Read(bytes) => SizeHint::with_exact(bytes.len() as u64),
+        }
     }
 }
 

@@ -23,6 +23,7 @@ mod limits;
 mod matching;
 mod reload;
 mod settlement;
+mod shaping;
 mod shared_counts;
 mod shutdown;
 mod storage;

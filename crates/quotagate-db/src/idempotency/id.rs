@@ -1,0 +1,32 @@
+//! The name of a record.
+
+use sha2::{Digest, Sha256};
+
+/// A hash of an `Idempotency-Key` and whose it is, so that neither is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RecordId(pub(super) [u8; 32]);
+
+impl RecordId {
+    /// A signed-in user's key.
+    pub fn of_user(user: &str, key: &[u8]) -> Self {
+        Self::of("user", user.as_bytes(), key)
+    }
+
+    /// The key of an owner of some `kind`, such as an address.
+    pub fn of(kind: &str, owner: &[u8], key: &[u8]) -> Self {
+        let hash = [kind.as_bytes(), owner, key].iter().fold(Sha256::new(), |hash, part| {
+            hash.chain_update((part.len() as u64).to_le_bytes()).chain_update(part)
+        });
+        Self(hash.finalize().into())
+    }
+
+    /// The key in a field's value, which may be quoted or bare.
+    pub fn unquote(value: &[u8]) -> Vec<u8> {
+        let [b'"', quoted @ .., b'"'] = value.trim_ascii() else { return value.trim_ascii().to_vec() };
+        let mut bytes = quoted.iter().copied();
+        std::iter::from_fn(|| {
+            bytes.next().and_then(|byte| if byte == b'\\' { bytes.next() } else { Some(byte) })
+        })
+        .collect()
+    }
+}

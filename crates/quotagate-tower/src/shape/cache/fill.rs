@@ -1,0 +1,167 @@
+//! From a miss to an entry. Parallel misses wait for one call, and then look in the cache again, so they
+//! share only what any later request could have had.
+
+use std::collections::hash_map::Entry as Place;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, SET_COOKIE, VARY};
+use http::{HeaderMap, HeaderName, Response};
+use http_body::Body;
+use quotagate_core::Problem;
+use quotagate_limiter::Limiter;
+use tokio::sync::watch;
+
+use super::entry::Entry;
+use super::key::{self, Key};
+use super::writes::Version;
+use super::{Slot, Store, Terms};
+use crate::shape::Shaper;
+use crate::shape::relay::Keeper;
+use crate::shape::room::{Buffer, Room, Sender};
+
+/// How long others wait for a body that has begun. It may be a stream that never ends.
+const BODY_WAIT: Duration = Duration::from_secs(1);
+/// One wait to learn what an answer varies by, one for the variant, and one for a write in between.
+const MAX_WAITS: usize = 3;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    Asking,
+    Reading,
+    Stored,
+}
+
+pub(super) type Flight = watch::Receiver<Stage>;
+
+pub(in crate::shape) struct Miss {
+    pub(super) store: Arc<Store>,
+    pub(super) key: Key,
+    pub(super) terms: Terms,
+    pub(super) path: String,
+    pub(super) request: HeaderMap,
+    pub(super) is_shared: bool,
+    pub(super) harmless_cookies: Vec<String>,
+}
+
+/// A call whose answer goes into the cache, if it may.
+pub(in crate::shape) struct Filling {
+    miss: Box<Miss>,
+    limiter: Limiter,
+    room: Arc<Room>,
+    largest: usize,
+    version: Version,
+    /// If others may wait for it: under which key, and how they are told.
+    lead: Option<(Box<[u8]>, watch::Sender<Stage>)>,
+    entry: Option<(Entry, Vec<HeaderName>)>,
+}
+
+impl Miss {
+    /// The answer that another request's call brought, or else the duty to make one.
+    pub(in crate::shape) async fn wait_or_fill(
+        self: Box<Self>,
+        limiter: &Limiter,
+        shaper: &Shaper,
+    ) -> Result<Response<Bytes>, Filling> {
+        let (mut lead, mut may_wait) = (None, true);
+        for waits in 0.. {
+            let mut flight = {
+                // A leader stores before it leaves, so under this lock there is either its entry or its flight.
+                let mut flights = self.store.flights.lock();
+                let wanted = match self.store.find(&self.key, &self.request, self.terms, limiter.now().steady)
+                {
+                    Ok(hit) => return Ok(hit),
+                    Err(wanted) => wanted,
+                };
+                match flights.entry(wanted) {
+                    Place::Occupied(flight) if may_wait && waits < MAX_WAITS => flight.get().clone(),
+                    // The answer to a validator, or under `no-store`, would be of no use to others.
+                    Place::Vacant(place) if may_wait && !self.terms.is_particular => {
+                        let (sender, flight) = watch::channel(Stage::Asking);
+                        lead = Some((place.key().clone(), sender));
+                        place.insert(flight);
+                        break;
+                    }
+                    _ => break,
+                }
+            };
+            let _ = flight.wait_for(|&stage| stage != Stage::Asking).await.map(drop);
+            let stored = async { flight.wait_for(|&stage| stage == Stage::Stored).await.is_ok() };
+            may_wait = tokio::time::timeout(BODY_WAIT, stored).await.unwrap_or(false);
+        }
+        Err(Filling {
+            limiter: limiter.clone(),
+            room: Arc::clone(&shaper.room),
+            largest: shaper.cache.largest(),
+            version: self.store.writes.version(&self.path),
+            miss: self,
+            lead,
+            entry: None,
+        })
+    }
+}
+
+/// The fields that an answer varies by, unless no two requests could share it.
+fn varies_by(answer: &HeaderMap) -> Option<Vec<HeaderName>> {
+    let names = answer.get_all(VARY).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b','));
+    let name = |name| {
+        // The upstream sees other values of these than the gateway was sent.
+        let is_set_later = |name: &str| matches!(name, "x-forwarded-for" | "x-request-id" | "via");
+        HeaderName::from_bytes(name).ok().filter(|name| name != "*" && !is_set_later(name.as_str()))
+    };
+    names.map(<[u8]>::trim_ascii).filter(|name| !name.is_empty()).map(name).collect()
+}
+
+impl Keeper for Filling {
+    fn begin(&mut self, answer: Result<&Response<impl Body>, &Problem>) -> Option<Buffer> {
+        let (answer, miss) = (answer.ok()?, &self.miss);
+        let headers = answer.headers();
+        let is_stream =
+            headers.get(CONTENT_TYPE).is_some_and(|media| media.as_bytes().starts_with(b"text/event-stream"));
+        let mut cookies = headers
+            .get_all(SET_COOKIE)
+            .iter()
+            .filter_map(|line| line.as_bytes().split(|&c| c == b';').next());
+        if is_stream || !cookies.all(|pair| key::is_harmless(pair, &miss.harmless_cookies)) {
+            return None;
+        }
+        let entry = Entry::of(
+            answer,
+            (&miss.request, miss.terms),
+            (miss.is_shared, self.version),
+            self.limiter.now(),
+        );
+        self.entry = Some((entry?, varies_by(headers)?));
+        self.lead.as_ref().map(|(_, others)| others.send_replace(Stage::Reading));
+        self.room.buffer(Sender::Upstream, answer.body(), self.largest)
+    }
+
+    fn patience(&self) -> Duration {
+        BODY_WAIT
+    }
+
+    async fn end(mut self, body: Option<Buffer>) {
+        let Some(((entry, names), body)) = self.entry.take().zip(body) else { return };
+        let Miss { store, key, request, .. } = &*self.miss;
+        if store.writes.still_holds(self.version) {
+            let answer = Slot::Answer(Arc::new(entry.with_body(&body.bytes)));
+            store.slots.insert(key::variant(key, &names, request)[..].into(), answer);
+            if !names.is_empty() {
+                store.slots.insert(key[..].into(), Slot::Varies(names.into()));
+            }
+        }
+        if let Some((key, others)) = self.lead.take() {
+            store.flights.lock().remove(&key);
+            others.send_replace(Stage::Stored);
+        }
+    }
+}
+
+impl Drop for Filling {
+    fn drop(&mut self) {
+        if let Some((key, _)) = &self.lead {
+            self.miss.store.flights.lock().remove(key);
+        }
+    }
+}
