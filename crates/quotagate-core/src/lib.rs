@@ -28,6 +28,7 @@ mod counting;
 mod matching;
 mod plan;
 mod policy;
+mod question;
 mod settlement;
 mod subject;
 mod time;
@@ -42,6 +43,7 @@ pub use policy::{
     Auth, Budget, Cost, Count, FactNames, IdentitySources, JwtKey, JwtSource, Per, Policy, PolicyErrors,
     Rate, Source, VerifySource, WhenSpent, Who, json_schema, parse_duration,
 };
+pub use question::{Action, Amount, Question};
 pub use subject::Subject;
 pub use time::{Micros, Now, SECOND};
 pub use usage::{Standing, Whose};

@@ -107,6 +107,9 @@ pub struct Claim {
 }
 
 impl Claim {
+    /// The stamp of a refund that names no charge, and so undoes the newest.
+    pub const NEWEST: Micros = Micros::MIN;
+
     /// The units left.
     pub fn remaining(&self) -> u64 {
         self.capacity.saturating_sub(self.used)
@@ -142,6 +145,7 @@ impl Claim {
     pub(crate) fn reset_target(&self, admitted: bool) -> u64 {
         match self.capacity.checked_sub(self.cost) {
             Some(target) if !admitted && self.blocks() => target,
+            Some(target) if self.mode == Mode::Peek && !self.has_room() => target,
             _ => self.used.min(self.capacity).saturating_sub(1),
         }
     }

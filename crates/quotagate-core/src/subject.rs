@@ -72,7 +72,7 @@ impl<'a> Subject<'a> {
     }
 
     /// Whether this is the counter that all requests without a readable address share.
-    pub(crate) fn lacks_address(self) -> bool {
+    pub fn lacks_address(self) -> bool {
         self.parts().any(|(tag, value)| tag == Part::Address as u8 && value.is_empty())
     }
 }

@@ -21,6 +21,7 @@
 
 mod clock;
 mod limiter;
+mod question;
 mod rarely;
 mod receipt;
 mod saved;

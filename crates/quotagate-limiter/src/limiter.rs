@@ -139,7 +139,11 @@ impl Limiter {
 
     #[inline]
     fn decision(&self, policy: &Arc<Policy>, plan: Plan, now: Now) -> Decision {
-        for claim in plan.claims.iter().filter(|claim| !claim.fits && claim.mode != Mode::Peek) {
+        for claim in plan
+            .claims
+            .iter()
+            .filter(|claim| !claim.fits && !matches!(claim.mode, Mode::Peek | Mode::Overdraw))
+        {
             self.log_first_refusal(policy, &plan, claim, now);
         }
         Decision { receipt: Receipt::of(self, policy, &plan), plan, now, backend: Backend::Memory }
@@ -210,6 +214,20 @@ impl Limiter {
 
     pub(crate) fn refund(&self, policy: &Policy, plan: &mut Plan, chosen: impl Fn(&Claim) -> bool) {
         self.0.counters.refund(policy, plan, self.now(), chosen);
+    }
+
+    /// Gives each claim's cost back from its counter's newest charges, here and in the stores.
+    pub(crate) async fn take_back(&self, policy: &Arc<Policy>, mut plan: Plan) {
+        for claim in &mut plan.claims {
+            (claim.granted, claim.stamp) = (claim.cost, Claim::NEWEST);
+        }
+        #[cfg(feature = "stores")]
+        if let Some(stores) = &self.0.stores {
+            let mut booking = Booking::new(stores, policy, plan.clone());
+            booking.refund(|_| true);
+            booking.settled().await;
+        }
+        self.refund(policy, &mut plan, |_| true);
     }
 
     pub(crate) fn charge_late(&self, policy: &Policy, mut plan: Plan) {

@@ -48,6 +48,10 @@ impl Receipt {
         self.free_slots();
     }
 
+    pub(crate) fn refund_chosen(&mut self, chosen: impl Fn(&Budget) -> bool) {
+        self.0.give_back(chosen);
+    }
+
     /// Frees the `concurrent` slots now, leased ones too.
     pub fn free_slots(&mut self) {
         self.0.give_back(Budget::holds_slot);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
-use quotagate_core::{Auth, Facts, Party, Verdict};
+use quotagate_core::{Auth, Facts, Party, Question, Verdict};
 use quotagate_limiter::{Decision, Limiter};
 
 use crate::authorize::{Denial, authorize};
@@ -26,7 +26,7 @@ impl Visit<'_> {
     /// whom the application has signed in itself, so that no credential is looked at.
     #[inline]
     pub fn decide(&mut self, facts: &Facts<'_>, known: Option<Arc<Profile>>) -> impl Future<Output = Ruling> {
-        self.decide_by(&self.gate.limiter, facts, known, true)
+        self.decide_by(&self.gate.limiter, facts, known, true, None)
     }
 
     pub(crate) async fn decide_by(
@@ -35,10 +35,14 @@ impl Visit<'_> {
         facts: &Facts<'_>,
         known: Option<Arc<Profile>>,
         signs_in: bool,
+        question: Option<&Question<'_>>,
     ) -> Ruling {
         let (gate, policy) = (self.gate, &self.policy);
         let (plan, timeout, mut denial) = {
-            let matched = policy.classify(facts);
+            let matched = match question {
+                Some(question) => policy.classify_asked(facts, question),
+                None => policy.classify(facts),
+            };
             self.trace.describe(facts, &matched);
 
             let auth = if signs_in && !matched.preflight { matched.auth() } else { Auth::Ignore };
@@ -66,7 +70,10 @@ impl Visit<'_> {
         };
         // A source may have been waited for, and a charge must not start in the past.
         let now = if policy.identity().is_empty() { self.now } else { limiter.now() };
-        let mut decision = limiter.charge(policy, plan, now).await;
+        let mut decision = match question.filter(|_| denial.is_none()) {
+            Some(question) => limiter.ask(policy, plan, now, question).await,
+            None => limiter.charge(policy, plan, now).await,
+        };
 
         if let Some(denied) = &denial {
             // As with the upstream's own 401: a failure, which an item does not pay for.

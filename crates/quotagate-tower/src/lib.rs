@@ -1,4 +1,10 @@
-//! Quotagate's HTTP pipeline. A [`Gate`] knows neither where a request came from nor where it goes.
+//! Quotagate's HTTP pipeline, and a [`QuotagateLayer`] that puts it in front of an axum or hyper service.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/axum.rs")]
+//! ```
+//!
+//! A [`Gate`] knows neither where a request came from nor where it goes.
 //!
 //! | Step | Call | Module |
 //! |---|---|---|
@@ -12,18 +18,21 @@
 //! | Record: the audit log and metrics | [`Visit::finish`], or dropping it | `record` |
 //!
 //! [`Gate::handle`] takes a request through all of them, and answers `/_quotagate/` itself (`own`). A
-//! service that only decides makes the same calls and leaves out the upstream.
+//! service that only decides makes the same calls with [`Visit::ask`], and leaves out the upstream.
 //!
-//! The feature `sql` adds API keys and the audit log, and `identity` adds JWT and the verify URL.
+//! The feature `axum` (on by default) reads the peer from axum's `ConnectInfo`, `redis` adds counts that
+//! nodes share, `sql` API keys, durable budgets and the audit log, and `identity` JWT and the verify URL.
 
 mod answer;
 mod authorize;
 mod body;
 mod built_in;
 mod decide;
+mod described;
 mod gate;
 mod identify;
 mod introduce;
+mod layer;
 mod own;
 mod record;
 mod request_id;
@@ -34,5 +43,8 @@ pub use decide::Ruling;
 pub use gate::{Admission, Gate};
 pub use identify::{Caller, Profile, check_identity};
 pub use introduce::is_gateway_field;
+pub use layer::{Quotagate, QuotagateLayer};
 pub use own::Pages;
+pub use quotagate_core::{Policy, Source, TrustedProxies};
+pub use quotagate_limiter::{self as limiter, Limiter};
 pub use visit::Visit;

@@ -2,6 +2,7 @@
 
 mod admin;
 mod cli;
+mod decide;
 mod gateway;
 mod logging;
 mod policy_files;

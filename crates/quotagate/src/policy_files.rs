@@ -59,8 +59,14 @@ impl PolicyFiles {
         Ok(self.default_limit.into_iter().fold(policy, Policy::with_default_rate))
     }
 
-    /// Reloads on SIGHUP, and whenever the files are no longer those that `loaded` was read from.
-    pub(crate) fn watch(self, loaded: Texts, limiter: Limiter) -> anyhow::Result<impl Future<Output = ()>> {
+    /// Reloads on SIGHUP, and whenever the files are no longer those that `loaded` was read from. `vet`
+    /// has the last word on each new policy.
+    pub(crate) fn watch(
+        self,
+        loaded: Texts,
+        limiter: Limiter,
+        vet: impl Fn(Policy) -> anyhow::Result<Policy> + Copy + Send + 'static,
+    ) -> anyhow::Result<impl Future<Output = ()>> {
         let mut hangups = signal(SignalKind::hangup())?;
         let mut tried = loaded.versions;
         let mut seen = tried.clone();
@@ -71,18 +77,18 @@ impl PolicyFiles {
                 if signalled || (seen != tried && seen == before) {
                     tried.clone_from(&seen);
                     let (files, limiter) = (self.clone(), limiter.clone());
-                    drop(tokio::task::spawn_blocking(move || files.reload(&limiter, signalled)).await);
+                    drop(tokio::task::spawn_blocking(move || files.reload(&limiter, signalled, vet)).await);
                 }
             }
         })
     }
 
-    fn reload(&self, limiter: &Limiter, signalled: bool) {
+    fn reload(&self, limiter: &Limiter, signalled: bool, vet: impl Fn(Policy) -> anyhow::Result<Policy>) {
         let policy = self.read().and_then(|texts| {
             // A save that failed, or has only begun, must not lift every budget.
             let emptied = self.policy.is_some() && texts.policy.is_empty();
             anyhow::ensure!(signalled || !emptied, "the policy file is empty; send SIGHUP if that is meant");
-            self.parse(&texts)
+            vet(self.parse(&texts)?)
         });
         if policy.is_ok() { &RELOADS } else { &FAILED_RELOADS }.fetch_add(1, Relaxed);
         match policy {

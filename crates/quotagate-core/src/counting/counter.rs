@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 
 use super::Algorithm;
+use crate::plan::Claim;
 use crate::time::{Micros, SECOND};
 
 /// Rolling charges in the same sixtieth of a window share an entry, which takes the latest stamp.
@@ -214,6 +215,9 @@ impl Counter {
     /// Undoes a charge, as far as it has not expired. No later charge gains from it.
     pub(super) fn refund(&mut self, charge: Charge, terms: &Terms) {
         self.used(terms);
+        if charge.stamp == Claim::NEWEST {
+            return self.refund_newest(charge.amount, terms);
+        }
         let holds_it = |held: &Charge| match terms.algorithm {
             Algorithm::Bucket { .. } => true,
             Algorithm::Rolling => held.stamp >= charge.stamp && terms.same_cell(charge.stamp, held.stamp),
@@ -231,6 +235,16 @@ impl Counter {
             Charge { amount: held.amount.saturating_sub(given), ..held }
         };
         *self = self.charges().map(lessen).collect();
+    }
+
+    #[cold]
+    fn refund_newest(&mut self, mut due: u64, terms: &Terms) {
+        while due > 0 && self.used(terms) > 0 {
+            let stamp = if terms.is_bucket() { terms.now } else { self.newest.stamp };
+            let amount = due.min(self.newest.amount);
+            self.refund(Charge { stamp, amount }, terms);
+            due -= amount;
+        }
     }
 }
 

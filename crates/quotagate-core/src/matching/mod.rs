@@ -5,6 +5,7 @@
 
 mod conditions;
 mod facts;
+mod named;
 pub mod outline;
 mod pattern;
 mod readings;

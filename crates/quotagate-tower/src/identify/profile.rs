@@ -7,6 +7,7 @@ use quotagate_limiter::warn_rarely;
 use serde_json::Value;
 
 use super::Finding;
+use super::credentials::KEY_PREFIX;
 
 const MAX_TEXT: usize = 255;
 /// A longer list would not fit the header buffers of common servers.
@@ -32,6 +33,23 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// Names the first field that could not reach an upstream's header or a record just as it is.
+    pub fn check(&self) -> Result<(), &'static str> {
+        let is_fit = |text: &String| is_plain(text) && !text.starts_with(KEY_PREFIX);
+        let is_list = |entries: &[String], separators: &[char]| {
+            is_short(entries) && entries.iter().all(|entry| is_fit(entry) && !entry.contains(separators))
+        };
+        let fields = [
+            ("user", is_fit(&self.user)),
+            ("key", self.key.iter().all(is_fit)),
+            ("org", self.org.iter().all(is_fit)),
+            ("roles", is_list(&self.roles, &[','])),
+            ("scopes", is_list(&self.scopes, &[',', ' '])),
+            ("item", self.item.iter().all(is_fit)),
+        ];
+        fields.into_iter().try_for_each(|(name, is_fit)| if is_fit { Ok(()) } else { Err(name) })
+    }
+
     /// Reads the facts that `stated` finds by name. One that is there but unreadable signs no one in,
     /// since leaving out a tie or a figure would lift it.
     pub(super) fn read<N>(names: &FactNames<N>, stated: impl Fn(&N) -> Option<Value>) -> Finding {
@@ -72,8 +90,15 @@ fn text(value: &Value) -> Option<String> {
         Value::Number(number) if !number.is_f64() => number.to_string(),
         _ => return None,
     };
-    ((1..=MAX_TEXT).contains(&text.len()) && text.trim() == text && !text.contains(char::is_control))
-        .then_some(text)
+    is_plain(&text).then_some(text)
+}
+
+fn is_plain(text: &str) -> bool {
+    (1..=MAX_TEXT).contains(&text.len()) && text.trim() == text && !text.contains(char::is_control)
+}
+
+fn is_short(entries: &[String]) -> bool {
+    entries.iter().map(|entry| entry.len() + 1).sum::<usize>() <= MAX_LIST_BYTES
 }
 
 /// An array, or text with separators. An entry that could be read as two grants nothing.
@@ -86,5 +111,5 @@ fn list(value: Option<Value>, separators: &[char]) -> Option<Vec<String>> {
     };
     let entries: Vec<_> =
         entries.iter().filter_map(text).filter(|entry| !entry.contains(separators)).collect();
-    (entries.iter().map(|entry| entry.len() + 1).sum::<usize>() <= MAX_LIST_BYTES).then_some(entries)
+    is_short(&entries).then_some(entries)
 }

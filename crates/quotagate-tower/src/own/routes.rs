@@ -37,7 +37,7 @@ impl Visit<'_> {
             _ => None,
         };
         let (facts, known) = (facts(&self, &request), known_caller(&request));
-        let ruling = self.decide_by(&budgets.limiter, &facts, known, allowed.is_some()).await;
+        let ruling = self.decide_by(&budgets.limiter, &facts, known, allowed.is_some(), None).await;
 
         let mut response = match self.refusal(&ruling) {
             Some(refusal) => refusal,

@@ -24,7 +24,7 @@ impl Token {
         Self::parse(text, "--admin-token")
     }
 
-    fn parse(text: &str, source: &str) -> Result<Self, BadInput> {
+    pub(crate) fn parse(text: &str, source: &str) -> Result<Self, BadInput> {
         let text = text.trim_start_matches('\u{feff}').trim();
         if text.len() < SHORTEST_TOKEN || !text.bytes().all(|byte| byte.is_ascii_graphic()) {
             let rule = format!("must be {SHORTEST_TOKEN} or more ASCII characters, with no spaces");
@@ -62,10 +62,14 @@ impl Token {
         &self.0
     }
 
-    pub(super) fn is_in(&self, headers: &HeaderMap) -> bool {
+    pub(crate) fn is(&self, sent: &[u8]) -> bool {
+        sent.ct_eq(self.0.as_bytes()).into()
+    }
+
+    pub(crate) fn is_in(&self, headers: &HeaderMap) -> bool {
         let sent = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         sent.is_some_and(|(scheme, token)| {
-            scheme.eq_ignore_ascii_case("bearer") && token.trim().as_bytes().ct_eq(self.0.as_bytes()).into()
+            scheme.eq_ignore_ascii_case("bearer") && self.is(token.trim().as_bytes())
         })
     }
 }

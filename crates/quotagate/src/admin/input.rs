@@ -57,16 +57,25 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Body<T> {
     async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self> {
         refuse_query(head)?;
         let body = head.extensions.remove::<Bytes>().filter(|body| !body.is_empty());
-        let body = body.as_deref().unwrap_or(b"{}");
-        let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
-        if let Err(error) = serde_json::from_slice::<serde::de::IgnoredAny>(body) {
-            return Err(Problem::bad_request(format!("The body is not JSON: {error}")).into());
-        }
-        if !body.trim_ascii_start().starts_with(b"{") {
-            return Err(Problem::bad_request("The body must be a JSON object.").into());
-        }
-        read(&mut serde_json::Deserializer::from_slice(body)).map(Self)
+        Ok(Self(parse_json(body.as_deref().unwrap_or(b"{}"))?))
     }
+}
+
+/// Reads a JSON object.
+pub(crate) fn parse_json<T: DeserializeOwned>(body: &[u8]) -> std::result::Result<T, Box<Problem>> {
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let is_object = body.trim_ascii_start().starts_with(b"{");
+    // Finding out what is wrong, and where, costs several times as much as reading.
+    if is_object && let Ok(value) = serde_json::from_slice(body) {
+        return Ok(value);
+    }
+    if let Err(error) = serde_json::from_slice::<serde::de::IgnoredAny>(body) {
+        return Err(Problem::bad_request(format!("The body is not JSON: {error}")).into());
+    }
+    if !is_object {
+        return Err(Problem::bad_request("The body must be a JSON object.").into());
+    }
+    read(&mut serde_json::Deserializer::from_slice(body)).map_err(|failure| failure.0)
 }
 
 /// An option in the wrong place must not be silently ignored.

@@ -27,6 +27,7 @@ use tokio_util::task::TaskTracker;
 pub(crate) use self::access::{Token, running_url};
 pub(crate) use self::audit::Arrivals;
 use self::failure::Failure;
+pub(crate) use self::input::parse_json;
 pub(crate) use self::port::AdminPort;
 pub(crate) use self::usage::whose;
 use crate::gateway::Storage;

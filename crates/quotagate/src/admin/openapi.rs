@@ -49,7 +49,11 @@ struct Problem {
 }
 
 pub(super) async fn document() -> Json<Value> {
-    let mut document = json!(Document::openapi());
+    let mut document = json!(Document::openapi().merge_from(crate::decide::Document::openapi()));
+    let port =
+        json!({ "port": { "default": "127.0.0.1:8082", "description": "The value of --decide-listen" } });
+    document["paths"]["/v1/decide"]["post"]["servers"] =
+        json!([{ "url": "http://{port}", "variables": port }]);
     document["components"]["securitySchemes"] = json!({ "token": { "type": "http", "scheme": "bearer" } });
     let schema = json!({ "schema": { "$ref": "#/components/schemas/Problem" } });
     let failure = json!({ "description": "A failure", "content": { "application/problem+json": schema } });

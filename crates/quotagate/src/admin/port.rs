@@ -12,16 +12,15 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Request, StatusCode};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::body::{Body as _, Incoming};
+use hyper::body::Incoming;
 use quotagate_core::Problem;
 use quotagate_limiter::warn_rarely;
 use tokio_util::task::TaskTracker;
 use tower_service::Service;
 
 use super::call::Call;
-use super::{Admin, Failure, OPEN_PATHS, Result, Token, access, routes};
-use crate::server::{Handler, Server, bind};
+use super::{Admin, OPEN_PATHS, Result, Token, access, routes};
+use crate::server::{Handler, Server, bind, read_body};
 
 const MAX_BODY: usize = 8 << 20;
 
@@ -106,7 +105,7 @@ impl Front {
         let body = if OPEN_PATHS.contains(&head.uri.path()) {
             Bytes::new()
         } else if self.token.is_in(&head.headers) {
-            self.read(body).await?
+            read_body(body, MAX_BODY, self.body_timeout).await?
         } else {
             warn_rarely!(address = %call.address, "an admin request lacked the right token");
             let detail = "Send the admin token as `Authorization: Bearer TOKEN`.";
@@ -120,21 +119,5 @@ impl Front {
         // A change runs to its end, and so to its audit record, even if the caller hangs up.
         let Ok(response) = if is_change { self.work.spawn(answering).await? } else { answering.await };
         Ok(response)
-    }
-
-    async fn read(&self, body: Incoming) -> Result<Bytes> {
-        let too_large =
-            || Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", "The body is over 8 MiB.");
-        if body.size_hint().lower() > MAX_BODY as u64 {
-            return Err(too_large());
-        }
-        match tokio::time::timeout(self.body_timeout, Limited::new(body, MAX_BODY).collect()).await {
-            Ok(Ok(body)) => Ok(body.to_bytes()),
-            Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-            Ok(Err(_)) => Err(Problem::bad_request("The body broke off.").into()),
-            Err(_) => {
-                Err(Failure::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", "The body took too long."))
-            }
-        }
     }
 }

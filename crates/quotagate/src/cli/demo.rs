@@ -38,7 +38,7 @@ impl Demo {
             let upstream =
                 Upstream::new(UpstreamUrl::parse(&format!("http://{}", api.local_addr()?))?, false)?;
             let policy = Policy::load(&Source::new("demo.toml", POLICY), None)?;
-            let gateway = Gateway::start(policy, upstream, self.deployment).await?;
+            let gateway = Gateway::start(policy, Some(upstream), self.deployment).await?;
             let Storage { directory, folder, .. } = gateway.storage();
             let key = directory.create_key(NewKey::for_user("demo"), KeyCaps::default(), Timestamp::now());
             let tour = tour(gateway.url(), &key.await?.secret, folder);

@@ -10,14 +10,15 @@ use quotagate_core::{TrustedProxies, parse_duration};
 
 use super::counts::CountFlags;
 use super::storage::StorageFlags;
+use crate::decide::DecideFlags;
 use crate::server::Limits;
 
 /// The flags that `serve` and `demo` share.
 #[derive(clap::Args)]
 pub(crate) struct Deployment {
-    /// Where clients connect
-    #[arg(long, env = "QUOTAGATE_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8080", value_parser = crate::server::parse_address)]
-    pub(super) listen: SocketAddr,
+    /// Where clients connect [default: 127.0.0.1:8080, or off if there is no upstream]
+    #[arg(long, env = "QUOTAGATE_LISTEN", value_name = "ADDRESS", value_parser = crate::server::parse_address)]
+    pub(super) listen: Option<SocketAddr>,
     /// Where the admin API listens [default: 127.0.0.1:8081, or a free port if that of --listen is 0]
     #[arg(long, env = "QUOTAGATE_ADMIN_LISTEN", value_name = "ADDRESS", value_parser = crate::server::parse_address)]
     admin_listen: Option<SocketAddr>,
@@ -46,6 +47,8 @@ pub(crate) struct Deployment {
     #[arg(long, env = "QUOTAGATE_COUNTER_MEMORY", value_name = "SIZE", default_value = "512MiB", value_parser = parse_memory, help_heading = "Limits")]
     pub(super) counter_memory: usize,
     #[command(flatten)]
+    pub(crate) decide: DecideFlags,
+    #[command(flatten)]
     pub(crate) storage: StorageFlags,
     #[command(flatten)]
     pub(super) counts: CountFlags,
@@ -54,8 +57,13 @@ pub(crate) struct Deployment {
 }
 
 impl Deployment {
+    pub(super) fn public_address(&self, has_upstream: bool) -> Option<SocketAddr> {
+        self.listen.or(has_upstream.then(|| (Ipv4Addr::LOCALHOST, 8080).into()))
+    }
+
     pub(super) fn admin_address(&self) -> SocketAddr {
-        let port = if self.listen.port() == 0 { 0 } else { 8081 };
+        let main = self.listen.or(self.decide.decide_listen);
+        let port = if main.is_some_and(|address| address.port() == 0) { 0 } else { 8081 };
         self.admin_listen.unwrap_or((Ipv4Addr::LOCALHOST, port).into())
     }
 }

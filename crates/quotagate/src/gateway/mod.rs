@@ -3,8 +3,10 @@
 mod background;
 mod counts;
 mod flags;
+mod no_upstream;
 mod storage;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,8 +19,10 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use self::counts::Counts;
 pub(crate) use self::flags::Deployment;
+use self::no_upstream::NoUpstream;
 pub(crate) use self::storage::{DEFAULT_FOLDER, Storage};
 use crate::admin::{Admin, AdminPort, Token};
+use crate::decide::Decider;
 use crate::proxy::{Proxy, Upstream};
 use crate::server::Server;
 
@@ -29,16 +33,22 @@ pub(crate) struct Gateway {
     gate: Arc<Gate>,
     server: Server,
     admin: AdminPort,
-    url: String,
+    url: Option<String>,
+    decide_address: Option<SocketAddr>,
     drain_timeout: Duration,
     stop_signals: [Signal; 2],
 }
 
 impl Gateway {
     /// Starts to accept connections.
-    pub(crate) async fn start(policy: Policy, upstream: Upstream, flags: Deployment) -> anyhow::Result<Self> {
+    pub(crate) async fn start(
+        policy: Policy,
+        upstream: Option<Upstream>,
+        flags: Deployment,
+    ) -> anyhow::Result<Self> {
         let stop_signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
         let admin_address = flags.admin_address();
+        let (public_address, decide) = (flags.public_address(upstream.is_some()), flags.decide.check()?);
         let token = flags.admin_token.as_deref().map(Token::given).transpose()?;
         let certificate = flags.tls_cert.zip(flags.tls_key);
         let tls = certificate.map(|(chain, key)| crate::tls::acceptor(&chain, &key)).transpose()?;
@@ -52,7 +62,7 @@ impl Gateway {
         let gate = Arc::new(
             Gate::new(limiter.clone(), flags.trust_proxy.unwrap_or_default())
                 .with_database(storage.directory.clone(), storage.audit.clone())
-                .with_upstream_url(upstream.origin()),
+                .with_upstream_url(upstream.as_ref().map(Upstream::origin).unwrap_or_default()),
         );
         let mut metrics = Registry::with_prefix("quotagate");
         gate.register(&mut metrics);
@@ -62,12 +72,33 @@ impl Gateway {
         let admin = Admin { limiter: limiter.clone(), storage: storage.clone(), connections, metrics };
         let admin = (admin.listen(&server, admin_address, token, flags.limits.stall_timeout))
             .context("cannot start the admin API (see --admin-listen)")?;
-        let upstream = Arc::new(upstream);
-        let address = server.listen(flags.listen, tls, || {
-            Proxy::new(Arc::clone(&gate), Arc::clone(&upstream), scheme, flags.limits.stall_timeout)
-        })?;
-        let (url, drain_timeout) = (format!("{scheme}://{address}"), flags.drain_timeout);
-        Ok(Self { limiter, counts, storage, gate, server, admin, url, drain_timeout, stop_signals })
+        let stall_timeout = flags.limits.stall_timeout;
+        let deciding = decide.map(|(address, token)| {
+            let decider = Decider::new(Arc::clone(&gate), token, stall_timeout);
+            server.listen(address, None, || decider.clone())
+        });
+        let decide_address =
+            deciding.transpose().context("cannot open the decision port (see --decide-listen)")?;
+        let listening = public_address.map(|address| match upstream.map(Arc::new) {
+            Some(upstream) => server.listen(address, tls, || {
+                Proxy::new(Arc::clone(&gate), Arc::clone(&upstream), scheme, stall_timeout)
+            }),
+            None => server.listen(address, tls, || NoUpstream(Arc::clone(&gate))),
+        });
+        let url = listening.transpose()?.map(|address| format!("{scheme}://{address}"));
+        let drain_timeout = flags.drain_timeout;
+        Ok(Self {
+            limiter,
+            counts,
+            storage,
+            gate,
+            server,
+            admin,
+            url,
+            decide_address,
+            drain_timeout,
+            stop_signals,
+        })
     }
 
     pub(crate) fn storage(&self) -> &Storage {
@@ -79,12 +110,19 @@ impl Gateway {
     }
 
     pub(crate) fn url(&self) -> &str {
-        &self.url
+        self.url.as_deref().unwrap_or_default()
     }
 
     /// What to print once it is ready.
     pub(crate) fn banner(&self) -> String {
-        format!("admin on {}\nlistening on {}\n", self.admin.url, self.url)
+        let deciding = self.decide_address.map(|address| format!("deciding on http://{address}\n"));
+        let listening = self.url.as_ref().map(|url| format!("listening on {url}\n"));
+        format!(
+            "admin on {}\n{}{}",
+            self.admin.url,
+            deciding.unwrap_or_default(),
+            listening.unwrap_or_default()
+        )
     }
 
     /// Serves until SIGTERM or SIGINT, then drains. A second signal cuts the drain short.

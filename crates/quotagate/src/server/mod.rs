@@ -4,6 +4,7 @@
 //! upstream connections that it uses, so a request never crosses threads.
 
 mod activity;
+mod body;
 mod connection;
 mod drain;
 mod side_port;
@@ -28,6 +29,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+pub(crate) use self::body::read_body;
 use self::connection::Port;
 use self::drain::Drain;
 

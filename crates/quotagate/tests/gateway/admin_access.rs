@@ -13,7 +13,9 @@ async fn every_documented_call_exists_and_all_but_health_need_the_token() {
     let document = open("GET /openapi.json").await.assert_status(200).json();
     let (token, key) = (gateway.admin_token(), gateway.key("ada").await);
     let mut calls = 0;
-    for (path, methods) in document["paths"].as_object().unwrap() {
+    for (path, methods) in
+        document["paths"].as_object().unwrap().iter().filter(|(path, _)| *path != "/v1/decide")
+    {
         for method in methods.as_object().unwrap().keys() {
             let path = path.replace("{id}", &key.id).replace("{user}", "ada");
             let line = format!("{} {path}", method.to_uppercase());

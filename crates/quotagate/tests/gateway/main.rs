@@ -30,3 +30,4 @@ mod streaming;
 mod tls;
 mod upgrades;
 mod upstream_faults;
+mod ways;

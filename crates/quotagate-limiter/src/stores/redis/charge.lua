@@ -9,9 +9,9 @@ local pack, read, call = struct.pack, struct.unpack, redis.call
 local floor, ceil, min, max, sub = math.floor, math.ceil, math.min, math.max, string.sub
 
 local ROLLING, FIXED, CALENDAR, BUCKET, CONCURRENT = 0, 1, 2, 3, 4
-local ENFORCE, ATTEMPT, OBSERVE, OVERDRAW, PARTIAL = 0, 1, 2, 3, 5
+local ENFORCE, ATTEMPT, OBSERVE, OVERDRAW, PEEK, PARTIAL = 0, 1, 2, 3, 4, 5
 local VERSION, HEAD, HEAD_SIZE, ENTRY = 1, '<Bdddddddd', 65, 16
-local SECOND, CELLS, MAX_TOTAL = 1000000, 60, 2 ^ 53
+local SECOND, CELLS, MAX_TOTAL, NEWEST = 1000000, 60, 2 ^ 53, -2 ^ 63
 
 local time = call('TIME')
 local clock = time[1] * SECOND + time[2]
@@ -192,9 +192,8 @@ local function holds(t, held, stamp)
 end
 
 -- Undoes a charge, as far as it has not expired. No later charge gains from it.
-local function refund(c, t)
+local function refund(c, t, amount, stamp)
   if used(c, t) == 0 then return end
-  local amount, stamp = t.undo, t.undo_stamp
   if t.algorithm == BUCKET then amount = max(amount - drained_since(c, t, stamp), 0) end
   if t.algorithm == BUCKET or holds(t, c.stamp, stamp) then
     amount = min(amount, c.amount)
@@ -218,6 +217,15 @@ local function refund(c, t)
   end
 end
 
+local function refund_newest(c, t, due)
+  for _ = 0, c.older do
+    if due <= 0 or used(c, t) == 0 then return end
+    local amount = min(due, c.amount)
+    refund(c, t, amount, t.algorithm == BUCKET and c.now or c.stamp)
+    due = due - amount
+  end
+end
+
 local replies, replied = {pack('<dB', clock, clock > deadline and 1 or 0)}, 1
 local claim_counter, claim_terms, claim_used = {}, {}, {}
 for _ = 1, request_count do
@@ -230,7 +238,7 @@ for _ = 1, request_count do
     local c, t
     c, t, at = read('<I4I4', input, at)
     c, t = counters[c], terms[t]
-    if t.undo > 0 then refund(c, t) end
+    if t.undo > 0 then (t.undo_stamp == NEWEST and refund_newest or refund)(c, t, t.undo, t.undo_stamp) end
     local spent = used(c, t)
     if t.mode <= ATTEMPT and t.cost > 0 and t.cost > t.capacity - spent then admitted = false end
     claim_counter[index], claim_terms[index], claim_used[index] = c, t, spent
@@ -246,7 +254,8 @@ for _ = 1, request_count do
     end
     if granted > 0 then stamp, spent = add(c, t, granted), spent + granted else granted = 0 end
     local target = (spent < capacity and spent or capacity) - 1
-    if not admitted and mode <= ATTEMPT and cost > 0 and cost <= capacity and cost > capacity - spent then
+    local waits = mode == PEEK or not admitted and mode <= ATTEMPT
+    if waits and cost > 0 and cost <= capacity and cost > capacity - spent then
       target = capacity - cost
     end
     replied = replied + 1

@@ -1,0 +1,192 @@
+//! A gate in front of any tower service.
+
+use std::net::IpAddr;
+use std::pin::Pin;
+use std::sync::{Arc, Once, Weak};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use http::request::Parts;
+use http::{Request, Response, StatusCode, Uri};
+use http_body::Body;
+use parking_lot::Mutex;
+use quotagate_core::{Policy, Problem, Source, TrustedProxies};
+use quotagate_limiter::{Limiter, Settings, warn_rarely};
+use tower_layer::Layer;
+use tower_service::Service;
+
+use crate::body::GateBody;
+use crate::gate::{Admission, Gate};
+use crate::identify::{Profile, check_identity};
+
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
+type Reader<T> = Arc<dyn Fn(&Parts) -> Option<T> + Send + Sync>;
+
+/// Meters the requests of a service by a policy. Its clones, and all the services that they wrap, share
+/// their counts. It needs a tokio runtime.
+#[derive(Clone)]
+pub struct QuotagateLayer {
+    gate: Arc<Gate>,
+    peer: Reader<IpAddr>,
+    identity: Option<Reader<Profile>>,
+    tidying: Arc<Once>,
+}
+
+impl QuotagateLayer {
+    /// Counts in memory, by the text of a policy file. The error lists every fault in it.
+    pub fn from_policy(text: &str) -> Result<Self, BoxError> {
+        let policy = Policy::load(&Source::new("policy", text), None)?;
+        check_identity(&policy)?;
+        Ok(Self::new(Gate::new(Limiter::new(policy, Settings::default()), TrustedProxies::None)))
+    }
+
+    /// Uses a gate with stores, trusted proxies, keys or an audit log of your choosing.
+    pub fn new(gate: Gate) -> Self {
+        Self {
+            gate: Arc::new(gate),
+            peer: Arc::new(connected_peer),
+            identity: None,
+            tidying: Arc::new(Once::new()),
+        }
+    }
+
+    /// Finds the socket's peer with `peer`, in place of axum's `ConnectInfo`. A request that has none
+    /// gets 500, since all clients would otherwise share one counter.
+    #[must_use]
+    pub fn with_peer(self, peer: impl Fn(&Parts) -> Option<IpAddr> + Send + Sync + 'static) -> Self {
+        Self { peer: Arc::new(peer), ..self }
+    }
+
+    /// Asks the application who has signed in. If no one has, the policy's own sources are asked.
+    #[must_use]
+    pub fn with_identity(self, identity: impl Fn(&Parts) -> Option<Profile> + Send + Sync + 'static) -> Self {
+        Self { identity: Some(Arc::new(identity)), ..self }
+    }
+
+    /// The limiter, for reloading the policy and reading or clearing counts.
+    pub fn limiter(&self) -> &Limiter {
+        &self.gate.limiter
+    }
+
+    /// Takes a request through the gate. An error of the service is handed on as it is.
+    async fn meter<S, In, Out>(
+        self,
+        mut inner: S,
+        request: Request<In>,
+    ) -> Result<Response<GateBody<Out>>, S::Error>
+    where
+        S: Service<Request<In>, Response = Response<Out>, Future: Send + 'static, Error: Send + 'static>,
+        In: Body<Error: Into<BoxError>>,
+        Out: Send + 'static,
+    {
+        self.tidying.call_once(|| drop(tokio::spawn(tidy(Arc::downgrade(&self.gate)))));
+        let (mut head, body) = request.into_parts();
+        let Some(peer) = (self.peer)(&head) else { return Ok(self.no_peer(&head).map(GateBody::own)) };
+        if let Some(profile) = self.identity.as_ref().and_then(|identity| identity(&head)) {
+            head.extensions.insert(Arc::new(profile));
+        }
+        let nested = whole_target(&head).map(|whole| std::mem::replace(&mut head.uri, whole));
+
+        let failure = Arc::new(Mutex::new(None));
+        let failed = Arc::clone(&failure);
+        let call = move |mut request: Request<In>, admission: Admission| {
+            if let Some(nested) = nested {
+                *request.uri_mut() = with_query(nested, request.uri().query());
+            }
+            let answering = tokio::time::timeout(admission.timeout, inner.call(request));
+            async move {
+                let late = |_| {
+                    Problem::new(StatusCode::GATEWAY_TIMEOUT, "upstream_timeout", "The answer took too long.")
+                };
+                answering.await.map_err(late)?.map_err(|error| {
+                    *failed.lock() = Some(error);
+                    Problem::new(StatusCode::BAD_GATEWAY, "upstream_failed", "The service failed.")
+                })
+            }
+        };
+        let response = self.gate.handle(Request::from_parts(head, body), peer, call).await;
+        failure.lock().take().map_or(Ok(response), Err)
+    }
+
+    fn no_peer(&self, head: &Parts) -> Response<bytes::Bytes> {
+        const FIX: &str = "The client's address is not known. Serve with \
+                           `into_make_service_with_connect_info::<SocketAddr>()`, or use `QuotagateLayer::with_peer`.";
+        warn_rarely!("{FIX}");
+        let mut visit =
+            self.gate.arrive_described(std::net::Ipv4Addr::UNSPECIFIED.into(), None, &head.headers);
+        // The path has not been searched for secrets.
+        visit.note(head.method.as_str(), "", None);
+        visit.fail(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "no_client_address", FIX))
+    }
+}
+
+impl<S> Layer<S> for QuotagateLayer {
+    type Service = Quotagate<S>;
+
+    fn layer(&self, inner: S) -> Quotagate<S> {
+        Quotagate { layer: self.clone(), inner }
+    }
+}
+
+/// A service behind a [`QuotagateLayer`].
+#[derive(Clone)]
+pub struct Quotagate<S> {
+    layer: QuotagateLayer,
+    inner: S,
+}
+
+impl<S, In, Out> Service<Request<In>> for Quotagate<S>
+where
+    S: Service<Request<In>, Response = Response<Out>, Future: Send + 'static, Error: Send + 'static>,
+    S: Clone + Send + 'static,
+    In: Body<Data: Send, Error: Into<BoxError> + Send> + Send + 'static,
+    Out: Send + 'static,
+{
+    type Response = Response<GateBody<Out>>;
+    type Error = S::Error;
+    type Future = Pin<Box<dyn Future<Output = Result<Self::Response, S::Error>> + Send>>;
+
+    fn poll_ready(&mut self, context: &mut Context) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        // The one that was found ready serves this request, and a clone waits for the next.
+        let next = self.inner.clone();
+        Box::pin(self.layer.clone().meter(std::mem::replace(&mut self.inner, next), request))
+    }
+}
+
+/// Frees expired counters for as long as the gate is in use.
+async fn tidy(gate: Weak<Gate>) {
+    while gate.upgrade().map(|gate| gate.limiter.tidy()).is_some() {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+fn with_query(target: Uri, query: Option<&str>) -> Uri {
+    let changed = query.filter(|&query| Some(query) != target.query());
+    changed.and_then(|query| format!("{}?{query}", target.path()).parse().ok()).unwrap_or(target)
+}
+
+#[cfg(feature = "axum")]
+fn connected_peer(head: &Parts) -> Option<IpAddr> {
+    head.extensions.get::<axum::extract::ConnectInfo<std::net::SocketAddr>>().map(|peer| peer.ip())
+}
+
+/// A nested router cuts its prefix off the path, but a policy speaks of the path as it was sent.
+#[cfg(feature = "axum")]
+fn whole_target(head: &Parts) -> Option<Uri> {
+    let whole = &head.extensions.get::<axum::extract::OriginalUri>()?.0;
+    (whole.path() != head.uri.path()).then(|| whole.clone())
+}
+
+#[cfg(not(feature = "axum"))]
+fn connected_peer(_: &Parts) -> Option<IpAddr> {
+    None
+}
+
+#[cfg(not(feature = "axum"))]
+fn whole_target(_: &Parts) -> Option<Uri> {
+    None
+}

@@ -1,0 +1,31 @@
+//! What a policy asks for that needs a request's body or its answer, which the decision port never sees.
+
+use quotagate_core::{Budget, Cost, Count, Policy};
+
+/// Logs each such feature, with what happens in its place.
+pub(crate) fn name_gaps(policy: &Policy) {
+    for budget in policy.budgets() {
+        for gap in gaps(budget) {
+            tracing::warn!(budget = %budget.name, "through forward auth and gRPC, {gap}");
+        }
+    }
+}
+
+fn gaps(budget: &Budget) -> impl Iterator<Item = &'static str> {
+    let counts_failures = matches!(budget.count, Count::Failures(_));
+    let gaps = [
+        (counts_failures, "a `failures` budget counts every request; /v1/decide can settle it by status"),
+        (budget.holds_slot(), "a `concurrent` slot is held for the whole window; /v1/decide can free it"),
+        (
+            budget.depends_on_status() && !counts_failures && !budget.holds_slot(),
+            "an item is also charged for a 401, 403 or 404 of the upstream; /v1/decide can settle it by status",
+        ),
+        (
+            matches!(budget.cost, Cost::ResponseHeader(_)),
+            "a `response_header` cost is 1; /v1/decide can charge the rest late",
+        ),
+    ];
+    // Only /v1/decide ever names a budget that matches nothing.
+    let is_met = budget.reach().patterns.is_none_or(|patterns| !patterns.is_empty());
+    gaps.into_iter().filter_map(move |(applies, gap)| (applies && is_met).then_some(gap))
+}

@@ -1,0 +1,147 @@
+//! From a call's descriptors to the requests that they describe.
+//!
+//! Envoy may spread one request's facts over several descriptors, or repeat them for a virtual host and
+//! its route. So descriptors that do not contradict each other are one request, which is charged once.
+
+use std::borrow::Cow;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use quotagate_core::{Action, Amount, Problem, Question};
+use quotagate_limiter::warn_rarely;
+use quotagate_tower::Profile;
+use smallvec::SmallVec;
+
+use super::messages::{Descriptor, RateLimitRequest};
+use crate::decide::invalid;
+
+const MAX_DESCRIPTORS: usize = 16;
+const MAX_ENTRIES: usize = 32;
+
+/// One request, or one charge of a named budget.
+#[derive(Default)]
+pub(super) struct Described<'a> {
+    /// The positions of its descriptors, as bits.
+    pub(super) members: u32,
+    hits: u64,
+    is_refund: bool,
+    is_late: bool,
+    pub(super) method: Cow<'a, str>,
+    pub(super) target: Cow<'a, str>,
+    pub(super) host: Cow<'a, str>,
+    pub(super) budget: Option<Cow<'a, str>>,
+    item: Option<Cow<'a, str>>,
+    pub(super) address: Option<IpAddr>,
+    pub(super) known: Option<Arc<Profile>>,
+    pub(super) headers: HeaderMap,
+}
+
+pub(super) fn describe(call: &RateLimitRequest) -> Result<Vec<Described<'_>>, Box<Problem>> {
+    if call.domain.is_empty() {
+        return Err(invalid("domain", "must not be empty"));
+    }
+    if !(1..=MAX_DESCRIPTORS).contains(&call.descriptors.len()) {
+        return Err(invalid("descriptors", &format!("must number 1 to {MAX_DESCRIPTORS}")));
+    }
+    let mut all = Vec::<Described>::with_capacity(1);
+    for (position, descriptor) in call.descriptors.iter().enumerate() {
+        let at = |field: &str, fault: &str| invalid(&format!("descriptors[{position}].{field}"), fault);
+        if !(1..=MAX_ENTRIES).contains(&descriptor.entries.len()) {
+            return Err(at("entries", &format!("must number 1 to {MAX_ENTRIES}")));
+        }
+        if descriptor.limit.is_some() {
+            return Err(at("limit", "cannot be set here: figures come from the policy"));
+        }
+        let hits = descriptor.hits_addend.unwrap_or(call.hits_addend.max(1).into());
+        let fits = |known: &Described| {
+            let mut members =
+                call.descriptors.iter().enumerate().filter(|(at, _)| known.members >> at & 1 == 1);
+            known.hits == hits && members.all(|(_, member)| agree(member, descriptor))
+        };
+        let found = all.iter().position(fits).unwrap_or_else(|| {
+            all.push(Described { hits, is_refund: descriptor.is_negative_hits, ..Described::default() });
+            all.len() - 1
+        });
+        all[found].members |= 1 << position;
+        for (index, entry) in descriptor.entries.iter().enumerate() {
+            let earlier = &descriptor.entries[..index];
+            let read = match earlier.iter().any(|other| other.key == entry.key && other.value != entry.value)
+            {
+                true => Err("repeats a key with another value"),
+                false => all[found].read(&entry.key, &entry.value),
+            };
+            read.map_err(|fault| at(&format!("entries[{index}]"), fault))?;
+        }
+    }
+    for described in all.iter_mut().filter(|described| described.method.is_empty()) {
+        if !described.target.is_empty() {
+            warn_rarely!("a descriptor has a `path` but no `method`, and is taken for a GET");
+        }
+        described.method = "GET".into();
+    }
+    Ok(all)
+}
+
+/// Whether two descriptors ask the same thing, and give no fact in two ways.
+fn agree(a: &Descriptor, b: &Descriptor) -> bool {
+    fn asked(descriptor: &Descriptor) -> SmallVec<[&Bytes; 2]> {
+        let asking = descriptor.entries.iter().filter(|entry| entry.key == "budget" || entry.key == "late");
+        asking.map(|entry| &entry.value).collect()
+    }
+    a.is_negative_hits == b.is_negative_hits
+        && asked(a) == asked(b)
+        && a.entries.iter().all(|a| b.entries.iter().all(|b| a.key != b.key || a.value == b.value))
+}
+
+impl<'a> Described<'a> {
+    fn read(&mut self, key: &[u8], value: &'a Bytes) -> Result<(), &'static str> {
+        let text = || str::from_utf8(value).map_or_else(|_| String::from_utf8_lossy(value), Cow::from);
+        match key {
+            b"" => return Err("has an empty key"),
+            _ if value.is_empty() => {}
+            b"method" => self.method = text(),
+            b"path" => self.target = text(),
+            b"host" => self.host = text(),
+            b"item" => self.item = Some(text()),
+            b"budget" => self.budget = Some(text()),
+            b"late" => self.is_late = text().parse().map_err(|_| "is a `late` other than true or false")?,
+            b"remote_address" => {
+                self.address =
+                    Some(text().parse().map_err(|_| "is a `remote_address` that is no IP address")?);
+            }
+            b"user" => {
+                let profile = Profile { user: text().into(), ..Profile::default() };
+                profile.check().map_err(|_| "is a `user` that is too long, padded, or not plain text")?;
+                self.known = Some(Arc::new(profile));
+            }
+            // Any other entry is a header field, if it can be one.
+            _ => {
+                if let (Ok(name), Ok(value)) =
+                    (HeaderName::from_bytes(key), HeaderValue::from_maybe_shared(value.clone()))
+                {
+                    self.headers.insert(name, value);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The question, but for its budget.
+    pub(super) fn question(&self) -> Question<'_> {
+        let action = match self.hits {
+            0 => Action::Peek,
+            _ if self.is_refund => Action::TakeBack,
+            _ if self.is_late => Action::Late,
+            _ => Action::Charge,
+        };
+        Question {
+            is_request: self.budget.is_none() || !self.target.is_empty(),
+            item: self.item.as_deref(),
+            amount: Amount::Hits(self.hits.max(1)),
+            action,
+            ..Question::default()
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Unary gRPC calls, answered directly on HTTP/2: Envoy's rate limit service, and the health check.
+
+mod descriptors;
+mod messages;
+mod rate_limit;
+
+use bytes::{Buf, Bytes};
+use http::header::CONTENT_TYPE;
+use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
+use hyper::body::Incoming;
+use prost::Message;
+use quotagate_core::Problem;
+use quotagate_limiter::warn_rarely;
+
+use self::messages::{HealthCheckRequest, HealthCheckResponse, SERVING};
+use super::reply::Reply;
+use super::{Asker, MAX_BODY};
+use crate::server::read_body;
+
+pub(super) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const GRPC: &str = "application/grpc";
+const SERVICE: &str = "envoy.service.ratelimit.v3.RateLimitService";
+const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+const HEALTH_CHECK: &str = "/grpc.health.v1.Health/Check";
+/// A flag for compression and a length come before each message.
+const PREFIX: usize = 5;
+
+/// A client's own gRPC call may also come here, under forward auth's paths, to be judged.
+#[inline]
+pub(super) fn is_call(request: &Request<Incoming>) -> bool {
+    request.version() == Version::HTTP_2
+        && request.method() == Method::POST
+        && !request.uri().path().starts_with("/v1/")
+        && request
+            .headers()
+            .get(CONTENT_TYPE)
+            .is_some_and(|kind| kind.as_bytes().starts_with(GRPC.as_bytes()))
+}
+
+impl Asker {
+    #[inline]
+    pub(super) async fn grpc(&self, request: Request<Incoming>) -> Response<Reply> {
+        let is_health_check = request.uri().path() == HEALTH_CHECK;
+        let allowed = match request.uri().path() {
+            SHOULD_RATE_LIMIT => self.check_token(request.headers(), true),
+            HEALTH_CHECK => Ok(()),
+            _ => Err(unimplemented("The methods here are ShouldRateLimit and the health service's Check.")),
+        };
+        let body = request.into_body();
+        let answer = async {
+            allowed?;
+            let body = read_body(body, MAX_BODY, self.port.body_timeout).await?;
+            if is_health_check { health(&decode(body)?) } else { self.should_rate_limit(decode(body)?).await }
+        };
+        let mut response = match answer.await {
+            Ok(message) => Response::new(Reply::message(framed(message))),
+            Err(problem) => self.grpc_failure(*problem),
+        };
+        response.headers_mut().insert(CONTENT_TYPE, const { HeaderValue::from_static(GRPC) });
+        response
+    }
+
+    #[cold]
+    fn grpc_failure(&self, problem: Problem) -> Response<Reply> {
+        let code = match problem.status {
+            StatusCode::REQUEST_TIMEOUT => 4,  // DEADLINE_EXCEEDED
+            StatusCode::NOT_FOUND => 5,        // NOT_FOUND
+            StatusCode::NOT_IMPLEMENTED => 12, // UNIMPLEMENTED
+            StatusCode::UNAUTHORIZED => 16,    // UNAUTHENTICATED
+            _ => 3,                            // INVALID_ARGUMENT
+        };
+        // Envoy shows no one the message, and by default lets the request through.
+        warn_rarely!(peer = %self.peer, "a gRPC call failed: {}", problem.detail);
+        let mut response = Response::<Reply>::default();
+        response.headers_mut().insert(STATUS, HeaderValue::from(code));
+        if let Ok(detail) = HeaderValue::from_str(&problem.detail) {
+            response.headers_mut().insert("grpc-message", detail);
+        }
+        self.fail(SHOULD_RATE_LIMIT, problem);
+        response
+    }
+}
+
+fn unimplemented(detail: &'static str) -> Box<Problem> {
+    Problem::new(StatusCode::NOT_IMPLEMENTED, "not_implemented", detail).into()
+}
+
+#[inline]
+fn decode<M: Message + Default>(mut body: Bytes) -> Result<M, Box<Problem>> {
+    match (body.try_get_u8(), body.try_get_u32()) {
+        (Ok(0), Ok(length)) if length as usize == body.len() => {
+            M::decode(body).map_err(|error| Problem::bad_request(error.to_string()).into())
+        }
+        (Ok(1), _) => Err(unimplemented("Compressed messages are not supported.")),
+        _ => Err(Problem::bad_request("The body must be one message, after its length.").into()),
+    }
+}
+
+/// An encoded message, after room for its prefix. More fields may be appended.
+#[inline]
+fn encode(message: &impl Message) -> Vec<u8> {
+    let mut out = Vec::with_capacity(768);
+    out.extend_from_slice(&[0; PREFIX]);
+    message.encode_raw(&mut out);
+    out
+}
+
+fn framed(mut encoded: Vec<u8>) -> Bytes {
+    let length = (encoded.len() - PREFIX) as u32;
+    encoded[1..PREFIX].copy_from_slice(&length.to_be_bytes());
+    encoded.into()
+}
+
+/// An outage of a store does not make a node unhealthy, since it goes on deciding.
+fn health(request: &HealthCheckRequest) -> Result<Vec<u8>, Box<Problem>> {
+    match request.service.as_str() {
+        "" | SERVICE => Ok(encode(&HealthCheckResponse { status: SERVING })),
+        _ => Err(Problem::new(
+            StatusCode::NOT_FOUND,
+            "not_found",
+            format!("`service` must be empty or {SERVICE}"),
+        )
+        .into()),
+    }
+}

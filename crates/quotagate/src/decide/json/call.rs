@@ -1,0 +1,190 @@
+//! The body of `POST /v1/decide`, and the checks that come before anything is charged.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
+use quotagate_core::{Action, Amount, Problem, Question};
+use quotagate_tower::Profile;
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use crate::decide::invalid;
+
+const MAX_BUDGETS: usize = 32;
+const MAX_HEADERS: usize = 100;
+const MAX_ITEM: usize = 1024;
+
+type Checked<T> = Result<T, Box<Problem>>;
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[schema(as = DecideAction)]
+pub(super) enum Verb {
+    /// Charges the whole cost, or refuses.
+    #[default]
+    Charge,
+    /// Says what `charge` would, and spends nothing.
+    Peek,
+    /// Grants as much of `cost` as fits, and refuses only if nothing does.
+    Partial,
+    /// Charges `cost` for work that is done, even beyond the limit.
+    Late,
+    /// Gives back everything that `receipt` stands for.
+    Refund,
+    /// Ends the request of `receipt` as an answer with `status` and `headers` would.
+    Settle,
+}
+
+/// A request's description, named budgets, or both; or a receipt.
+#[derive(Default, PartialEq, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(as = DecideCall)]
+pub(super) struct Call {
+    /// The default is `charge`.
+    pub(super) action: Option<Verb>,
+    /// The request's method.
+    pub(super) method: Option<String>,
+    /// The request's path as it was sent, with its query.
+    pub(super) path: Option<String>,
+    /// The request's host.
+    pub(super) host: Option<String>,
+    /// The request's header fields. For `settle`, the answer's.
+    headers: Option<BTreeMap<String, String>>,
+    /// The client's IP address.
+    #[schema(value_type = Option<String>)]
+    pub(super) address: Option<IpAddr>,
+    /// An API key or a token of the caller, to be checked.
+    credential: Option<String>,
+    /// A user whom the application has signed in itself.
+    user: Option<String>,
+    /// The id of that user's token or session, never its secret.
+    key: Option<String>,
+    /// That user's organisation.
+    org: Option<String>,
+    /// That user's roles.
+    roles: Option<Vec<String>>,
+    /// That user's scopes.
+    scopes: Option<Vec<String>>,
+    /// The item that is touched, in place of any in the path.
+    item: Option<String>,
+    /// Budgets to charge, whatever they match.
+    pub(super) budgets: Option<Vec<String>>,
+    /// The units asked of the named budgets, or if none is named, of all that the request meets.
+    pub(super) cost: Option<u64>,
+    /// Asks for a receipt even if no budget waits for the request's end.
+    refundable: Option<bool>,
+    /// For `refund` and `settle`: the receipt of an earlier answer.
+    receipt: Option<String>,
+    /// For `settle`: the status of the application's answer.
+    status: Option<u16>,
+}
+
+impl Call {
+    /// The receipt, and the status to settle it by unless it is refunded.
+    pub(super) fn settlement(self) -> Checked<(String, Option<(StatusCode, HeaderMap)>)> {
+        let fields = self.fields()?;
+        let rest = Self { action: None, receipt: None, status: None, headers: None, ..self };
+        if rest != Self::default() {
+            return Err(invalid("action", "takes only `receipt`, and to settle, `status` and `headers`"));
+        }
+        let receipt = self.receipt.ok_or_else(|| invalid("receipt", "is required"))?;
+        match (self.action, self.status.and_then(|status| StatusCode::from_u16(status).ok())) {
+            (Some(Verb::Refund), _) if self.status.is_none() && fields.is_empty() => Ok((receipt, None)),
+            (Some(Verb::Refund), _) => Err(invalid("action", "must be `settle` with `status` or `headers`")),
+            (_, Some(status)) if status.as_u16() < 600 => Ok((receipt, Some((status, fields)))),
+            _ => Err(invalid("status", "is required, from 100 to 599")),
+        }
+    }
+
+    /// The question, but for its budgets.
+    pub(super) fn question(&self) -> Checked<Question<'_>> {
+        let action = match self.action.unwrap_or_default() {
+            Verb::Peek => Action::Peek,
+            Verb::Partial => Action::Partial,
+            Verb::Late => Action::Late,
+            _ => Action::Charge,
+        };
+        let (path, budgets) = (self.path.as_deref(), self.budgets.as_deref().unwrap_or_default());
+        let faults = [
+            ("action", "must be `refund` or `settle` with a `receipt`", self.receipt.is_some()),
+            ("status", "is only for the action `settle`", self.status.is_some()),
+            ("path", "is required with a `method`", path.is_none() && self.method.is_some()),
+            ("path", "is required, unless `budgets` names some", path.is_none() && budgets.is_empty()),
+            ("path", "must start with a slash", path.is_some_and(|path| !path.starts_with('/'))),
+            ("method", "is required with a `path`", path.is_some() && self.method.is_none()),
+            (
+                "method",
+                "is not an HTTP method",
+                self.method.as_ref().is_some_and(|name| name.parse::<Method>().is_err()),
+            ),
+            ("budgets", "must number 32 at most", budgets.len() > MAX_BUDGETS),
+            (
+                "item",
+                "must be 1 to 1024 bytes",
+                self.item.as_ref().is_some_and(|item| !(1..=MAX_ITEM).contains(&item.len())),
+            ),
+            ("cost", "must be 10^15 at most", self.cost > Some(Amount::MAX)),
+            (
+                "cost",
+                "is required for this action",
+                self.cost.is_none() && matches!(action, Action::Partial | Action::Late),
+            ),
+            ("credential", "cannot go with a `user`", self.credential.is_some() && self.user.is_some()),
+        ];
+        if let Some((field, fault, _)) = faults.into_iter().find(|&(_, _, holds)| holds) {
+            return Err(invalid(field, fault));
+        }
+        Ok(Question {
+            is_request: path.is_some(),
+            budgets: &[],
+            item: self.item.as_deref(),
+            amount: self.cost.map_or(Amount::Hits(1), Amount::Units),
+            action,
+            refundable: self.refundable.unwrap_or_default(),
+        })
+    }
+
+    /// The header fields, with the credential among them.
+    pub(super) fn fields(&self) -> Checked<HeaderMap> {
+        if self.headers.as_ref().is_some_and(|headers| headers.len() > MAX_HEADERS) {
+            return Err(invalid("headers", "must number 100 at most"));
+        }
+        let mut fields = HeaderMap::new();
+        for (name, value) in self.headers.iter().flatten() {
+            let name = HeaderName::try_from(name)
+                .map_err(|_| invalid("headers", "has a name that is no field's"))?;
+            let unfit = |_| invalid(&format!("headers.{name}"), "has a control character");
+            fields.append(&name, HeaderValue::try_from(value).map_err(unfit)?);
+        }
+        if let Some(credential) = self.credential.as_deref().map(str::trim).filter(|text| !text.is_empty()) {
+            let scheme = if credential.contains(' ') { "" } else { "Bearer " };
+            let value = HeaderValue::try_from([scheme, credential].concat());
+            fields
+                .append(AUTHORIZATION, value.map_err(|_| invalid("credential", "has a control character"))?);
+        }
+        Ok(fields)
+    }
+
+    /// The caller whom the application has signed in, if any.
+    pub(super) fn take_profile(&mut self) -> Checked<Option<Arc<Profile>>> {
+        let profile = Profile {
+            user: self.user.clone().unwrap_or_default(),
+            key: self.key.take(),
+            org: self.org.take(),
+            roles: self.roles.take().unwrap_or_default(),
+            scopes: self.scopes.take().unwrap_or_default(),
+            ..Profile::default()
+        };
+        if self.user.is_none() {
+            let lone = || invalid("user", "is required with `key`, `org`, `roles` or `scopes`");
+            return if profile == Profile::default() { Ok(None) } else { Err(lone()) };
+        }
+        let unfit =
+            |field| invalid(field, "must be plain text of 1 to 255 bytes, with no padding and no secret");
+        profile.check().map_err(unfit)?;
+        Ok(Some(Arc::new(profile)))
+    }
+}

@@ -1,0 +1,226 @@
+//! `POST /v1/decide`, for application code in any language.
+
+mod call;
+mod receipts;
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use http::header::{ALLOW, CONTENT_TYPE, ORIGIN};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode};
+use hyper::body::Incoming;
+use quotagate_core::{Action, Caller as _, Claim, Facts, Problem, Question, SECOND, Verdict};
+use quotagate_tower::Visit;
+use serde::Serialize;
+use utoipa::{OpenApi, ToSchema};
+
+use self::call::{Call, Verb};
+use self::receipts::Open;
+pub(super) use self::receipts::Receipts;
+use super::{Asker, MAX_BODY, invalid};
+use crate::admin::parse_json;
+use crate::server::read_body;
+
+pub(super) const PATH: &str = "/v1/decide";
+
+type Answer = Result<Response<Bytes>, Box<Problem>>;
+
+/// This call's part of the OpenAPI document.
+#[derive(OpenApi)]
+#[openapi(paths(decide))]
+pub(crate) struct Document;
+
+/// What was decided. A refusal is a decision too, so it comes with the status 200.
+#[derive(Default, Serialize, ToSchema)]
+struct Decided<'a> {
+    /// Whether the request may go on. After `refund` or `settle`, always true.
+    allowed: bool,
+    /// 200, or the status to answer the client with.
+    status: u16,
+    /// The id of the audit record.
+    request_id: &'a str,
+    /// Who has signed in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    user: Option<&'a str>,
+    /// If a `cost` was given, the units of it that were charged.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    granted: Option<u64>,
+    /// The budget that refused, or else one that is spent but does not refuse.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    budget: Option<&'a str>,
+    /// On a 429, the seconds to wait.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retry_after: Option<u64>,
+    /// How each budget that took part stands now, by name.
+    budgets: BTreeMap<&'a str, Figures>,
+    /// The fields to add to the answer to the client.
+    headers: BTreeMap<&'a str, &'a str>,
+    /// On a refusal, the body of that answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body: Option<&'a str>,
+    /// Good for one `refund` or `settle`, on this node, within an hour.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    receipt: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = DecideFigures)]
+struct Figures {
+    limit: u64,
+    remaining: u64,
+    /// The time until more units arrive.
+    reset_seconds: u64,
+}
+
+impl Asker {
+    pub(super) async fn json(&self, request: Request<Incoming>) -> Response<Bytes> {
+        decide(self, request).await.unwrap_or_else(|problem| self.fail(PATH, *problem))
+    }
+
+    async fn judge(&self, mut call: Call, size: usize) -> Answer {
+        let known = call.take_profile()?;
+        let (question, fields) = (call.question()?, call.fields()?);
+        let mut visit = self.port.gate.arrive_described(self.peer, call.address, &fields);
+        let budgets = match named_budgets(&visit, &call, &question) {
+            Ok(budgets) => budgets,
+            Err(problem) => {
+                visit.note("POST", PATH, None);
+                return Ok(visit.fail(*problem));
+            }
+        };
+        let question = Question { budgets: &budgets, ..question };
+        let Facts { address, wall, .. } = visit.facts();
+        let request = Facts::new(
+            call.method.as_deref().unwrap_or("POST"),
+            call.path.as_deref().unwrap_or(PATH),
+            address,
+        );
+        let facts =
+            Facts { host: call.host.as_deref().unwrap_or_default(), headers: Some(&fields), wall, ..request };
+        let mut ruling = visit.ask(&facts, known, &question).await;
+
+        let (mut for_client, body) = visit.refusal(&ruling).unwrap_or_default().into_parts();
+        let allowed = ruling.passes();
+        visit.write_headers(&ruling, !allowed, &mut for_client.headers);
+        let receipt = ruling.decision.receipt.take().map(|receipt| {
+            let open = Open { receipt, caller: visit.caller().cloned(), address };
+            self.port.receipts.issue(open, size, ruling.decision.now.steady)
+        });
+
+        let (policy, plan) = (visit.policy(), &ruling.decision.plan);
+        let priced = plan.claims.iter().filter(|claim| question.prices(policy, claim) && claim.granted > 0);
+        let granted = |cost| match allowed && question.action != Action::Peek {
+            true => priced.map(|claim| claim.granted).min().unwrap_or(cost),
+            false => 0,
+        };
+        let mut decided = Decided {
+            allowed,
+            status: for_client.status.as_u16(),
+            request_id: visit.request_id(),
+            user: visit.caller().map(|caller| caller.user()),
+            granted: call.cost.map(granted),
+            budget: plan.blamed().map(|claim| policy.budget_of(claim).name.as_str()),
+            headers: texts(&for_client.headers),
+            body: str::from_utf8(&body).ok().filter(|_| !allowed),
+            receipt,
+            ..Decided::default()
+        };
+        if let Verdict::Refuse { retry_after, .. } = plan.verdict() {
+            decided.retry_after = Some(retry_after);
+        }
+        // A budget has several claims when readings of the path disagree about its item.
+        let by_budget = plan.claims.chunk_by(|a, b| a.budget == b.budget);
+        for claim in by_budget.filter_map(|same| same.iter().min_by_key(|claim| claim.remaining())) {
+            decided.budgets.insert(&policy.budget_of(claim).name, Figures::of(claim));
+        }
+        let response = answer(&decided);
+        visit.finish(for_client.status);
+        Ok(response)
+    }
+
+    async fn settle(&self, call: Call) -> Answer {
+        let (text, answered) = call.settlement()?;
+        let Some(Open { mut receipt, caller, address }) =
+            self.port.receipts.redeem(&text, self.port.gate.limiter().now().steady)
+        else {
+            let detail =
+                "The receipt has been used, has expired, or is not this node's. Nothing was changed.";
+            return Err(Problem::new(StatusCode::GONE, "receipt_unknown", detail)
+                .with("field", "receipt")
+                .into());
+        };
+        let mut visit = self.port.gate.arrive_described(self.peer, address, &HeaderMap::new());
+        visit.note("POST", PATH, caller);
+        match answered {
+            Some((status, fields)) => receipt.answered(status, &fields),
+            None => receipt.refund(),
+        }
+        receipt.free_slots();
+        receipt.settled().await;
+        let response = answer(&Decided {
+            allowed: true,
+            status: 200,
+            request_id: visit.request_id(),
+            ..Decided::default()
+        });
+        visit.finish(StatusCode::OK);
+        Ok(response)
+    }
+}
+
+/// Decides a request, or charges named budgets
+///
+/// This call is served on the decision port (`--decide-listen`), and its token is `--decide-token`.
+#[utoipa::path(post, path = "/v1/decide", tag = "decisions", request_body = Call,
+    responses((status = 200, description = "The decision, whether it allows or refuses", body = Decided)))]
+async fn decide(asker: &Asker, request: Request<Incoming>) -> Answer {
+    asker.check_token(request.headers(), true)?;
+    if request.method() != Method::POST {
+        let problem = Problem::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "Use POST.");
+        return Err(problem.with_header(ALLOW, HeaderValue::from_static("POST")).into());
+    }
+    // Any web page could otherwise have a browser on this machine post to loopback.
+    if request.headers().contains_key(ORIGIN) {
+        return Err(invalid("Origin", "is not allowed: this call is for servers, not for browsers"));
+    }
+    if request.uri().query().is_some_and(|query| !query.is_empty()) {
+        return Err(Problem::bad_request("This call takes no query; everything goes in the body.").into());
+    }
+    let body = read_body(request.into_body(), MAX_BODY, asker.port.body_timeout).await?;
+    let call: Call = parse_json(&body)?;
+    match call.action {
+        Some(Verb::Refund | Verb::Settle) => asker.settle(call).await,
+        _ => asker.judge(call, body.len()).await,
+    }
+}
+
+fn named_budgets(visit: &Visit, call: &Call, question: &Question) -> Result<Vec<u32>, Box<Problem>> {
+    let find = |(index, name): (usize, &String)| {
+        visit
+            .policy()
+            .named_budget(name, question)
+            .map_err(|fault| invalid(&format!("budgets[{index}]"), fault))
+    };
+    call.budgets.iter().flatten().enumerate().map(find).collect()
+}
+
+impl Figures {
+    fn of(claim: &Claim) -> Self {
+        let reset_seconds = claim.reset.unsigned_abs().div_ceil(SECOND.unsigned_abs());
+        Self { limit: claim.limit, remaining: claim.remaining(), reset_seconds }
+    }
+}
+
+fn texts(headers: &HeaderMap) -> BTreeMap<&str, &str> {
+    headers.iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?))).collect()
+}
+
+pub(super) fn answer(value: &impl Serialize) -> Response<Bytes> {
+    let mut text = Vec::with_capacity(768);
+    // Text, numbers and maps by text always serialize.
+    let _ = serde_json::to_writer(&mut text, value);
+    text.push(b'\n');
+    let mut response = Response::new(text.into());
+    response.headers_mut().insert(CONTENT_TYPE, const { HeaderValue::from_static("application/json") });
+    response
+}

@@ -1,0 +1,126 @@
+//! The decision port: verdicts on requests that stay with another proxy or with the application.
+//!
+//! Each contract has a path of its own, and turns what it is told into a question for the gate. None
+//! counts anything itself.
+
+mod flags;
+mod forward;
+mod gaps;
+mod grpc;
+mod json;
+mod reply;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::WWW_AUTHENTICATE;
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
+use hyper::body::Incoming;
+use quotagate_core::Problem;
+use quotagate_limiter::warn_rarely;
+use quotagate_tower::Gate;
+
+pub(crate) use self::flags::DecideFlags;
+use self::forward::Contract;
+pub(crate) use self::gaps::name_gaps;
+pub(crate) use self::json::Document;
+use self::json::Receipts;
+use self::reply::Reply;
+use crate::admin::Token;
+use crate::server::Handler;
+
+/// In forward auth, `Authorization` is the client's.
+const TOKEN: HeaderName = HeaderName::from_static("quotagate-token");
+/// Room for a request's head of 64 KiB, however it is escaped or repeated.
+const MAX_BODY: usize = 512 << 10;
+
+/// The decision port on one worker.
+#[derive(Clone)]
+pub(crate) struct Decider {
+    gate: Arc<Gate>,
+    token: Option<Arc<Token>>,
+    receipts: Arc<Receipts>,
+    body_timeout: Duration,
+}
+
+/// One connection to it.
+pub(crate) struct Asker {
+    port: Arc<Decider>,
+    peer: IpAddr,
+}
+
+impl Decider {
+    pub(crate) fn new(gate: Arc<Gate>, token: Option<Token>, body_timeout: Duration) -> Self {
+        Self { gate, token: token.map(Arc::new), receipts: Arc::default(), body_timeout }
+    }
+}
+
+impl Handler for Decider {
+    type Body = Reply;
+    type Client = Asker;
+
+    fn connected(self: &Arc<Self>, peer: IpAddr) -> Asker {
+        Asker { port: Arc::clone(self), peer }
+    }
+
+    async fn call(asker: Arc<Asker>, request: Request<Incoming>) -> Response<Reply> {
+        let path = request.uri().path();
+        if grpc::is_call(&request) {
+            return asker.grpc(request).await;
+        }
+        let response = if let Some(contract) = Contract::of(path) {
+            Box::pin(asker.forward_auth(contract, request)).await
+        } else if path == json::PATH {
+            Box::pin(asker.json(request)).await
+        } else if path == forward::REFUSAL_PATH {
+            asker.repeat_refusal(request.headers())
+        } else if path == "/healthz" {
+            json::answer(&serde_json::json!({ "status": "ok" }))
+        } else {
+            let detail = "This is the decision port. Its paths are /v1/decide, /v1/auth/nginx, \
+                          /v1/auth/traefik, /v1/auth/caddy and /v1/auth/envoy, and gRPC over HTTP/2.";
+            // The path may be a client's, with a secret in it.
+            asker.fail("", Problem::new(StatusCode::NOT_FOUND, "not_found", detail))
+        };
+        response.map(Reply::plain)
+    }
+}
+
+impl Asker {
+    /// `as_bearer` is whether the token may also come in `Authorization`.
+    #[inline]
+    fn check_token(&self, headers: &HeaderMap, as_bearer: bool) -> Result<(), Box<Problem>> {
+        let is_sent = |token: &Token| {
+            headers.get(TOKEN).is_some_and(|sent| token.is(sent.as_bytes()))
+                || as_bearer && token.is_in(headers)
+        };
+        if self.port.token.as_deref().is_none_or(is_sent) {
+            return Ok(());
+        }
+        warn_rarely!(peer = %self.peer, "a request to the decision port lacked the right token");
+        let detail = "Send the value of --decide-token as `Quotagate-Token`.";
+        let problem = Problem::new(StatusCode::UNAUTHORIZED, "decide_token_required", detail);
+        Err(problem.with_header(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")).into())
+    }
+
+    /// Records and answers a call that could not be put to the budgets.
+    #[cold]
+    fn fail(&self, path: &str, problem: Problem) -> Response<Bytes> {
+        let mut visit = self.port.gate.arrive_described(self.peer, Some(self.peer), &HeaderMap::new());
+        visit.note("", path, None);
+        visit.fail(problem)
+    }
+}
+
+/// The 400 for one field. `fault` follows its name, as in "must not be empty".
+#[cold]
+fn invalid(field: &str, fault: &str) -> Box<Problem> {
+    Problem::bad_request(format!("`{field}` {fault}")).with("field", field).into()
+}
+
+/// What the upstream is told of a request that passes: the caller, and the request's id.
+fn introduction(headers: &HeaderMap) -> impl Iterator<Item = (&HeaderName, &HeaderValue)> {
+    headers.iter().filter(|(name, _)| quotagate_tower::is_gateway_field(name.as_str()))
+}

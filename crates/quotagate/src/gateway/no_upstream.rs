@@ -1,0 +1,31 @@
+//! The public port of a gateway that only decides: `/_quotagate/` is there, and nothing else.
+
+use std::future::ready;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{Request, Response, StatusCode};
+use http_body_util::Empty;
+use hyper::body::Incoming;
+use quotagate_core::Problem;
+use quotagate_tower::{Gate, GateBody};
+
+use crate::server::Handler;
+
+pub(super) struct NoUpstream(pub(super) Arc<Gate>);
+
+impl Handler for NoUpstream {
+    type Body = GateBody<Empty<Bytes>>;
+    type Client = (Arc<Gate>, IpAddr);
+
+    fn connected(self: &Arc<Self>, peer: IpAddr) -> Self::Client {
+        (Arc::clone(&self.0), peer)
+    }
+
+    async fn call(client: Arc<Self::Client>, request: Request<Incoming>) -> Response<Self::Body> {
+        let detail = "This gateway has no upstream, and answers only under /_quotagate/.";
+        let nothing = |_, _| ready(Err(Problem::new(StatusCode::NOT_FOUND, "not_found", detail)));
+        client.0.handle(request, client.1, nothing).await
+    }
+}

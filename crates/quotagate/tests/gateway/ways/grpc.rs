@@ -1,0 +1,124 @@
+//! Envoy's rate limit service, and the health check.
+
+use super::rls::{Descriptor, Limit, METHOD, OK, OVER_LIMIT, Request, Response, descriptor, framed, request};
+use super::{deciding, deciding_with, in_memory_and_on_redis};
+use crate::support::{Call, assert_mentions, budget};
+
+fn user(name: &str) -> Descriptor {
+    descriptor(&[("user", name)])
+}
+
+fn figures(response: &Response) -> Vec<(i32, u32)> {
+    response.statuses.iter().map(|status| (status.code, status.remaining)).collect()
+}
+
+#[tokio::test]
+async fn hits_are_charged_and_a_refusal_has_its_status_headers_and_body() {
+    let gateway = deciding(&budget("api", 10, "cost = 2")).await;
+    let first = gateway.should_rate_limit(request([user("ada")])).await;
+    assert_eq!((first.code, figures(&first), first.answer().remaining("api")), (OK, vec![(OK, 8)], 8));
+    assert_eq!(first.statuses[0].limit, Some(Limit { figure: 10, unit: 3, name: "api".into() }));
+    assert_eq!(first.statuses[0].reset, Some(3600));
+    assert!(first.for_upstream.iter().any(|field| field.key == "quotagate-user" && field.value == "ada"));
+
+    let hits =
+        async |hits_addend, own| gateway.should_rate_limit(Request { hits_addend, ..request([own]) }).await;
+    assert_eq!(figures(&hits(2, user("ada")).await), [(OK, 4)]);
+    assert_eq!(figures(&hits(2, user("ada").hits(0)).await), [(OK, 4)]);
+    let refusal = hits(1, user("ada").hits(3)).await;
+    assert_eq!((refusal.code, figures(&refusal)), (OVER_LIMIT, vec![(OVER_LIMIT, 4)]));
+    assert!(refusal.answer().assert_refused_by("api").number("retry-after") > 3000);
+    hits(1, user("ada").hits(i64::MAX)).await.answer().assert_problem(413, "cost_too_large");
+    assert_eq!(figures(&hits(2, user("ada")).await), [(OK, 0)]);
+    assert_eq!(hits(1, user("ada").hits(0)).await.code, OVER_LIMIT);
+}
+
+in_memory_and_on_redis!(negative_hits_refund_down_to_nothing_spent, a_refusal_undoes_the_other_descriptors);
+
+async fn negative_hits_refund_down_to_nothing_spent(flags: &[&str]) {
+    let kinds =
+        ["algorithm = \"rolling\"", "algorithm = \"fixed\"", "algorithm = \"bucket\"", "durable = true"];
+    let names = ["rolling", "fixed", "bucket", "durable"];
+    let policy: String = names.iter().zip(kinds).map(|(name, kind)| budget(name, 10, kind)).collect();
+    let gateway = deciding_with(&policy, flags).await;
+    for (hits, left) in [(-1, 10), (10, 0), (-3, 3), (2, 1), (-500, 10), (10, 0)] {
+        let response = gateway.should_rate_limit(request([user("ada").hits(hits)])).await;
+        assert_eq!(
+            names.map(|name| response.answer().assert_status(200).remaining(name)),
+            [left; 4],
+            "{hits}"
+        );
+    }
+}
+
+async fn a_refusal_undoes_the_other_descriptors(flags: &[&str]) {
+    let gateway = deciding_with(&budget("api", 5, ""), flags).await;
+    let three = || request([user("ada").hits(2), user("bob").hits(4), user("cy")]);
+    assert_eq!(figures(&gateway.should_rate_limit(three()).await), [(OK, 3), (OK, 1), (OK, 4)]);
+    let refusal = gateway.should_rate_limit(three()).await;
+    assert_eq!((refusal.code, figures(&refusal)), (OVER_LIMIT, vec![(OK, 3), (OVER_LIMIT, 1), (OK, 4)]));
+    assert_eq!([gateway.left("ada", "api").await, gateway.left("cy", "api").await], [3, 4]);
+}
+
+#[tokio::test]
+async fn descriptors_that_agree_are_one_request() {
+    let gateway =
+        deciding(&budget("writes", 5, "match = \"POST /things/{item}\"\nper = [\"user\", \"item\"]")).await;
+    let parts = [descriptor(&[("path", "/things/1"), ("method", "POST")]), user("ada"), user("ada")];
+    assert_eq!(figures(&gateway.should_rate_limit(request(parts.clone())).await), [(OK, 4); 3]);
+    let other = [&parts[..], &[descriptor(&[("item", "2")])]].concat();
+    assert_eq!(figures(&gateway.should_rate_limit(request(other)).await), [(OK, 4); 4]);
+    assert_eq!(gateway.records(&["--user", "ada"]).await.len(), 2);
+}
+
+#[tokio::test]
+async fn a_named_budget_can_be_charged_late() {
+    let gateway = deciding(&budget("tokens", 100, "match = []")).await;
+    let tokens = |late| descriptor(&[("user", "ada"), ("budget", "tokens"), ("late", late)]);
+    assert_eq!(figures(&gateway.should_rate_limit(request([tokens("true").hits(150)])).await), [(OK, 0)]);
+    gateway.should_rate_limit(request([tokens("false")])).await.answer().assert_refused_by("tokens");
+    assert_eq!(gateway.left("ada", "default").await, 1200);
+}
+
+#[tokio::test]
+async fn a_bad_call_names_its_field_and_charges_nothing() {
+    let gateway = deciding(&budget("api", 5, "")).await;
+    let beside = |bad| framed(&request([user("ada"), bad]));
+    let mut overriding = user("bob");
+    overriding.limit = Some(9);
+    let cases = [
+        (framed(&Request { domain: String::new(), ..request([user("ada")]) }), 3, "`domain`"),
+        (framed(&request([])), 3, "`descriptors`"),
+        (framed(&request(vec![user("ada"); 17])), 3, "`descriptors`"),
+        (beside(descriptor(&[])), 3, "`descriptors[1].entries`"),
+        (beside(descriptor(&[("", "x")])), 3, "`descriptors[1].entries[0]` has an empty key"),
+        (beside(descriptor(&[("remote_address", "home")])), 3, "`remote_address`"),
+        (beside(descriptor(&[("user", "a"), ("user", "b")])), 3, "`descriptors[1].entries[1]`"),
+        (beside(user("line\nbreak")), 3, "`user`"),
+        (beside(descriptor(&[("budget", "absent")])), 3, "`descriptors[1].budget`"),
+        (beside(overriding), 3, "`descriptors[1].limit`"),
+        (beside(descriptor(&[("path", &"x".repeat(600 << 10))])), 3, "512 KiB"),
+        (vec![0, 0, 0, 0, 2, 0x12, 0x7f], 3, "descriptors"),
+        (vec![0, 0, 0, 0, 9], 3, "length"),
+        (vec![1, 0, 0, 0, 0], 12, "Compressed"),
+    ];
+    for (body, code, mention) in cases {
+        let answer = gateway.grpc(gateway.ask(METHOD), body).await;
+        assert_eq!(answer.number("grpc-status"), code, "{mention}");
+        assert_mentions(answer.header("grpc-message").unwrap(), &[mention]);
+    }
+    assert_eq!(gateway.left("ada", "api").await, 5);
+}
+
+#[tokio::test]
+async fn health_needs_no_token_and_decisions_do() {
+    let gateway = deciding("").await;
+    let open = async |line, body| gateway.grpc(Call::new(gateway.decide_address(), line), body).await;
+    let check = "POST /grpc.health.v1.Health/Check";
+    for service in ["", "envoy.service.ratelimit.v3.RateLimitService"] {
+        assert_eq!(open(check, framed(&service.to_owned())).await.body, [0, 0, 0, 0, 2, 8, 1][..]);
+    }
+    assert_eq!(open(check, framed(&"other".to_owned())).await.number("grpc-status"), 5);
+    assert_eq!(open("POST /other.Service/Call", framed(&())).await.number("grpc-status"), 12);
+    assert_eq!(open(METHOD, framed(&request([user("ada")]))).await.number("grpc-status"), 16);
+}

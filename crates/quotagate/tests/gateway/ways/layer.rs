@@ -1,0 +1,97 @@
+//! The tower layer, around axum and around a bare service.
+
+use std::future::{Ready, poll_fn, ready};
+use std::net::SocketAddr;
+use std::task::{Context, Poll};
+
+use axum::Router;
+use axum::body::Body;
+use axum::routing::get;
+use http::{Request, Response, Uri};
+use quotagate_tower::{Profile, QuotagateLayer};
+use tower_layer::Layer;
+use tower_service::Service;
+
+use crate::support::{Call, budget};
+
+pub(super) async fn serve(app: Router) -> SocketAddr {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(
+        axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).into_future(),
+    );
+    address
+}
+
+#[tokio::test]
+async fn a_nested_router_is_metered_by_its_whole_path_and_the_applications_users() {
+    let layer = QuotagateLayer::from_policy(&budget("things", 1, "match = \"/api/things\""))
+        .unwrap()
+        .with_identity(|head| {
+            Some(Profile { user: head.headers.get("x-user")?.to_str().ok()?.into(), ..Profile::default() })
+        });
+    let api = Router::new().route("/things", get(async |uri: Uri| uri.to_string())).layer(layer);
+    let address = serve(Router::new().nest("/api", api)).await;
+    let from = |user| Call::new(address, "GET /api/things?a=1").header("x-user", user);
+    assert_eq!(from("ada").await.assert_status(200).body, "/things?a=1");
+    from("ada").await.assert_refused_by("things");
+    assert_eq!(from("bob").await.assert_status(200).remaining("things"), 0);
+}
+
+/// Fails every call, and says whether it had been found ready. A clone has not.
+#[derive(Default)]
+struct Fussy {
+    is_ready: bool,
+}
+
+impl Clone for Fussy {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
+}
+
+impl<B> Service<Request<B>> for Fussy {
+    type Response = Response<Body>;
+    type Error = bool;
+    type Future = Ready<Result<Response<Body>, bool>>;
+
+    fn poll_ready(&mut self, _: &mut Context) -> Poll<Result<(), bool>> {
+        self.is_ready = true;
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, _: Request<B>) -> Self::Future {
+        ready(Err(self.is_ready))
+    }
+}
+
+async fn call(layer: &QuotagateLayer) -> Result<u16, bool> {
+    let mut service = layer.layer(Fussy::default());
+    poll_fn(|context| Service::<Request<Body>>::poll_ready(&mut service, context)).await?;
+    service.call(Request::new(Body::empty())).await.map(|response| response.status().as_u16())
+}
+
+#[tokio::test]
+async fn the_ready_service_is_the_one_called_and_its_error_comes_through() {
+    let layer = QuotagateLayer::from_policy(&budget("api", 1, "")).unwrap();
+    assert_eq!(call(&layer).await, Ok(500), "with no peer, nothing passes");
+    let layer = layer.with_peer(|_| Some([192, 0, 2, 1].into()));
+    assert_eq!(call(&layer).await, Err(true));
+    assert_eq!(call(&layer).await, Ok(429));
+}
+
+#[tokio::test(start_paused = true)]
+async fn expired_counters_are_freed_with_no_further_request() {
+    use quotagate_tower::limiter::{ManualClock, Settings};
+    use quotagate_tower::{Gate, Limiter, Policy, Source, TrustedProxies};
+
+    let (policy, clock) = (Policy::load(&Source::new("policy", ""), None).unwrap(), ManualClock::default());
+    let limiter = Limiter::new(policy, Settings { clock: clock.clone().into(), ..Settings::default() });
+    let layer = QuotagateLayer::new(Gate::new(limiter, TrustedProxies::None))
+        .with_peer(|_| Some([192, 0, 2, 1].into()));
+    assert_eq!((call(&layer).await, layer.limiter().usage().subjects), (Err(true), 1));
+    let two_windows = std::time::Duration::from_secs(120);
+    clock.advance(two_windows.as_micros() as i64);
+    tokio::time::sleep(two_windows).await;
+    assert_eq!(layer.limiter().usage().subjects, 0);
+}
