@@ -65,7 +65,7 @@ impl Gaps {
         };
         for (field, count) in FIELDS.into_iter().zip(self.lacking[position]) {
             match count {
-                // No query is short, so such a request never comes to be counted here.
+                // Without its query a request has a short span, so it never came to be counted.
                 Some(_) if field == "query" && log.audit_records > 0 => {
                     note(field, "Not judged on audit records.")
                 }
@@ -77,22 +77,24 @@ impl Gaps {
         let from_access_log = log.audit_records < log.requests;
         let signed_in = met > 0 && log.any_user && budget.who != Some(Who::Anonymous);
         match budget.who {
-            _ if log.any_user || !from_access_log => {}
-            Some(Who::SignedIn) => note("user", "Not judged: every request looks anonymous."),
+            _ if !log.any_unnamed => {}
+            Some(Who::SignedIn) => note("user", "Not judged where the log names no user."),
             _ if met == 0 => {}
             Some(Who::Anonymous) => {
                 note("user", "Signed-in requests look anonymous, so it may refuse too many.")
             }
-            None if per("user") || per("key") || per("org") => note("user", "Counted by address instead."),
+            None if per("user") || per("key") || per("org") => {
+                note("user", "Counted by address where the log names no user.")
+            }
             None => {}
         }
-        let by_header = matches!(budget.cost, Cost::ResponseHeader(_));
+        let cost_varies = !matches!(budget.cost, Cost::Units(_));
         for (applies, lacks, effect) in [
             (signed_in && per("key") && from_access_log, "key", "Counted by user instead."),
             (signed_in && per("org"), "org", "Counted by user instead, so it may refuse too few."),
             (signed_in && !budget.roles.is_empty(), "roles", "Everyone has the plain limit."),
             (signed_in && budget.key_default.is_some(), "key limit", "Every key has the default figure."),
-            (met > 0 && by_header, "cost", "Each request costs 1, so it may refuse too few."),
+            (met > 0 && cost_varies, "cost", "Each request costs 1, so it may refuse too few."),
         ] {
             if applies {
                 note(lacks, effect);
