@@ -43,7 +43,9 @@ static_resources:
                         server_uri: { uri: quotagate, cluster: quotagate, timeout: 5s }
                         path_prefix: /v1/auth/envoy
                         authorization_request:
-                          headers_to_add: [{ key: quotagate-token, value: DECIDE_TOKEN }]
+                          headers_to_add:
+                            - { key: quotagate-token, value: DECIDE_TOKEN }
+                            - { key: x-forwarded-for, value: "%DOWNSTREAM_REMOTE_ADDRESS_WITHOUT_PORT%" }
                         authorization_response:
                           allowed_upstream_headers:
                             patterns: [{ prefix: quotagate- }, { exact: x-request-id }, { exact: cookie }]

@@ -2,12 +2,15 @@
 
 # One row a tool: the program that shows it is there, its Debian packages, and its system service.
 readonly TOOLS='
+caddy       caddy          caddy
 cc          gcc,libc6-dev  -
 curl        curl           -
 haproxy     haproxy        haproxy
 initdb      postgresql     postgresql
 nginx       nginx          nginx
+node        nodejs         -
 openssl     openssl        -
+python3     python3        -
 redis-sentinel redis-sentinel redis-sentinel
 redis-server redis-server  redis-server
 shellcheck  shellcheck     -

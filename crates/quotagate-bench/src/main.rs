@@ -4,7 +4,9 @@
 //! CPU time per request of a server pinned to one core, with everything else on another.
 
 mod admin;
+mod bare;
 mod compare;
+mod grpc;
 mod process;
 mod report;
 mod rig;
@@ -32,6 +34,9 @@ enum Command {
     },
     /// Lists the scenarios
     List,
+    /// The baseline of the `grpc` scenario
+    #[command(hide = true)]
+    Bare { address: std::net::SocketAddr },
     /// One measurement of the `library` scenario
     #[command(hide = true)]
     Library { library: library::Library, callers: u32, seconds: u64 },
@@ -45,6 +50,7 @@ fn main() -> Result<()> {
     match Command::parse() {
         Command::Run { names, options } => run(&names, options)?,
         Command::Library { library, callers, seconds } => library::measure(library, callers, seconds)?,
+        Command::Bare { address } => bare::serve(address)?,
         Command::List => {
             SCENARIOS.iter().for_each(|scenario| println!("{:14}{}", scenario.name, scenario.about))
         }

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
+use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -14,9 +15,26 @@ pub(crate) fn free_address() -> Result<SocketAddr> {
     Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?)
 }
 
+/// A server that someone else has started: its address, and the ids of its processes.
+#[derive(Clone)]
+pub(crate) struct Running {
+    address: SocketAddr,
+    ids: Vec<u32>,
+}
+
+impl FromStr for Running {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (address, ids) = text.split_once(',').context("give an address, a comma and a process id")?;
+        Ok(Self { address: address.parse()?, ids: ids.split(',').map(str::parse).collect::<Result<_, _>>()? })
+    }
+}
+
 pub(crate) struct Process {
     pub(crate) address: SocketAddr,
-    child: Child,
+    ids: Vec<u32>,
+    child: Option<Child>,
     folder: TempDir,
 }
 
@@ -30,17 +48,23 @@ impl Process {
         let log = File::create(folder.path().join("output.log"))?;
         command.current_dir(&folder).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         let child = command.spawn().with_context(|| format!("cannot run {command:?}"))?;
-        let mut process = Self { address, child, folder };
+        let mut process = Self { address, ids: vec![child.id()], child: Some(child), folder };
 
         let started = Instant::now();
         while TcpStream::connect(address).is_err() {
-            if process.child.try_wait()?.is_some() || started.elapsed() > START_TIMEOUT {
+            let ended = process.child.as_mut().map(Child::try_wait).transpose()?.flatten();
+            if ended.is_some() || started.elapsed() > START_TIMEOUT {
                 let output = fs::read_to_string(process.folder.path().join("output.log"))?;
                 bail!("{command:?} did not start:\n{output}");
             }
             std::thread::sleep(Duration::from_millis(20));
         }
         Ok(process)
+    }
+
+    /// Measures a server without ever stopping it.
+    pub(crate) fn watching(Running { address, ids }: Running) -> Result<Self> {
+        Ok(Self { address, ids, child: None, folder: TempDir::new()? })
     }
 
     /// A file in its folder.
@@ -50,16 +74,21 @@ impl Process {
 
     /// User and system time so far, of all its threads.
     pub(crate) fn cpu_time(&self) -> Result<Duration> {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id()))?;
-        let ticks = cpu_ticks(&stat).with_context(|| format!("no CPU time in {stat:?}"))?;
+        let ticks_of = |id| {
+            let stat = fs::read_to_string(format!("/proc/{id}/stat"))?;
+            cpu_ticks(&stat).with_context(|| format!("no CPU time in {stat:?}"))
+        };
+        let ticks: u64 = self.ids.iter().map(ticks_of).sum::<Result<_>>()?;
         Ok(Duration::from_secs_f64(ticks as f64 / rustix::param::clock_ticks_per_second() as f64))
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        if let Some(child) = &mut self.child {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
     }
 }
 

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, bail};
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::process::Running;
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -18,6 +20,13 @@ pub(crate) struct Options {
     /// How many keys `many-keys` makes
     #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1000..))]
     pub(crate) keys: u32,
+    /// A running Envoy rate limit service, as the peer of `grpc`. Pin it to the first core, and give it
+    /// three limits in the domain `bench`: one by `remote_address` and two by `authorization`
+    #[arg(long, value_name = "ADDRESS,PID")]
+    pub(crate) grpc_peer: Option<Running>,
+    /// Likewise for `grpc-redis`, with the process id of its Redis
+    #[arg(long, value_name = "ADDRESS,PID,PID")]
+    pub(crate) grpc_redis_peer: Option<Running>,
     /// The gateway to measure; by default the one built beside this program
     #[arg(long, value_name = "PATH")]
     binary: Option<PathBuf>,
@@ -54,6 +63,13 @@ impl Rig {
         let mut command = Command::new("taskset");
         command.args(["--cpu-list", &self.cores[core as usize].to_string()]).arg(program);
         command
+    }
+
+    /// Keeps the calling thread on `core`.
+    pub(crate) fn pin_this_thread(&self, core: Core) -> Result<()> {
+        let mut cores = CpuSet::new();
+        cores.set(self.cores[core as usize]);
+        Ok(sched_setaffinity(None, &cores)?)
     }
 
     /// What a reader needs to know about where the figures come from.

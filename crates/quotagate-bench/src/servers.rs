@@ -26,6 +26,8 @@ pub(crate) struct Server {
     pub(crate) token: String,
     /// Tokens of one length, one a line, from which the load picks at random instead.
     pub(crate) tokens: Option<NamedTempFile>,
+    /// What the load posts, if it does not get.
+    pub(crate) body: Option<String>,
     /// For Quotagate, whose audit log must be seen to grow under load.
     pub(crate) admin: Option<Admin>,
     /// Budgets that must be seen to move under load.
@@ -42,7 +44,16 @@ pub(crate) struct Counter {
 impl Server {
     pub(crate) fn new(name: String, process: Process) -> Self {
         let token = TOKEN.to_owned();
-        Self { name, process, stores: Vec::new(), token, tokens: None, admin: None, counters: Vec::new() }
+        Self {
+            name,
+            process,
+            stores: Vec::new(),
+            token,
+            tokens: None,
+            body: None,
+            admin: None,
+            counters: Vec::new(),
+        }
     }
 
     pub(crate) fn named(self, name: &str) -> Self {
@@ -83,6 +94,15 @@ pub(crate) fn quotagate(rig: &Rig, upstream: &Process, policy: &str, flags: &[&s
     let admin = Admin::of(&process)?;
     let token = admin.create_keys(["alice".to_owned()])?.pop().context("no key was made")?;
     Ok(Server { token, admin: Some(admin), ..Server::new("Quotagate".to_owned(), process) })
+}
+
+/// Like [`quotagate`], with the load sent to its decision port.
+pub(crate) fn deciding(rig: &Rig, upstream: &Process, flags: &[&str]) -> Result<Server> {
+    let address = free_address()?;
+    let mut server =
+        quotagate(rig, upstream, POLICY, &[flags, &["--decide-listen", &address.to_string()]].concat())?;
+    server.process.address = address;
+    Ok(server)
 }
 
 /// nginx and HAProxy, doing the work of [`POLICY`].

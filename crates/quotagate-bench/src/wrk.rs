@@ -17,20 +17,25 @@ const CONNECTIONS: u64 = 64;
 pub(crate) struct Wrk {
     /// Requested in turn.
     pub(crate) paths: Vec<String>,
+    /// Further header lines.
+    pub(crate) fields: &'static [&'static str],
     /// What every answer should be.
     pub(crate) status: u16,
 }
 
 impl Wrk {
     pub(crate) fn new(path: &str, status: u16) -> Self {
-        Self { paths: vec![path.to_owned()], status }
+        Self { paths: vec![path.to_owned()], fields: &[], status }
     }
 
     /// Checks the status of one answer, and reads what is left of the server's counters.
     fn probe(&self, server: &Server) -> Result<Vec<u64>> {
         let agent = agent();
         let url = format!("http://{}{}", server.process.address, self.paths.first().context("no path")?);
-        let call = || agent.get(&url).header("authorization", format!("Bearer {}", server.token)).call();
+        let call = || match &server.body {
+            Some(body) => agent.post(&url).send(body),
+            None => agent.get(&url).header("authorization", format!("Bearer {}", server.token)).call(),
+        };
         // The first may spend a budget's last unit.
         call()?;
         let answer = call()?;
@@ -59,6 +64,8 @@ impl Load for Wrk {
         script.write_all(include_bytes!("../configs/load.lua"))?;
         let mut wrk = rig.pinned(Core::Other, "wrk");
         wrk.args(["-t1", &format!("-c{CONNECTIONS}"), &format!("-d{seconds}s"), "-s"]).arg(script.path());
+        wrk.envs(server.body.iter().map(|body| ("BENCH_BODY", body)));
+        wrk.args(self.fields.iter().flat_map(|field| ["-H", field]));
         match &server.tokens {
             Some(file) => wrk.env("BENCH_TOKENS", file.path()),
             None => wrk.args(["-H", &format!("Authorization: Bearer {}", server.token)]),
@@ -77,13 +84,19 @@ impl Load for Wrk {
         for ((counter, before), after) in server.counters.iter().zip(before).zip(self.probe(server)?) {
             check_moved(counter.budget, before.saturating_sub(after), requests / counter.one_in)?;
         }
-        if let Some((admin, before)) = server.admin.as_ref().zip(recorded) {
-            check_moved("the audit log", admin.records()?.saturating_sub(before), requests)?;
-            let keyed = |record: &Value| record["key"].is_string();
-            ensure!(admin.latest_records(10)?.iter().all(keyed), "requests were recorded without a key");
-        }
+        check_recorded(server, recorded, requests)?;
         Ok(Outcome { requests, elapsed: Duration::from_micros(elapsed), p99: Duration::from_micros(p99) })
     }
+}
+
+/// Checks that the audit log has grown from `before` by `requests`, made with a key.
+pub(crate) fn check_recorded(server: &Server, before: Option<u64>, requests: u64) -> Result<()> {
+    if let Some((admin, before)) = server.admin.as_ref().zip(before) {
+        check_moved("the audit log", admin.records()?.saturating_sub(before), requests)?;
+        let keyed = |record: &Value| record["key"].is_string();
+        ensure!(admin.latest_records(10)?.iter().all(keyed), "requests were recorded without a key");
+    }
+    Ok(())
 }
 
 fn check_moved(what: &str, moved: u64, expected: u64) -> Result<()> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderMap, Response};
-use quotagate_core::{Facts, Matched, Problem, Question, TrustedProxies, Verdict};
+use quotagate_core::{Facts, Matched, Problem, Question, SPENT, TrustedProxies, Verdict};
 use quotagate_limiter::{Limiter, warn_rarely};
 
 use crate::decide::Ruling;
@@ -65,6 +65,15 @@ impl Visit<'_> {
             warn_rarely!("a decision was asked for with no client address: such requests share one counter");
         }
         ruling
+    }
+
+    /// Like [`Self::introduce`], and names the spent `flag` budgets.
+    #[inline]
+    pub fn introduce_described(&self, ruling: &Ruling, headers: &mut HeaderMap) {
+        self.introduce(headers);
+        if let Some(names) = self.policy.spent_flags(&ruling.decision.plan) {
+            headers.insert(SPENT, names);
+        }
     }
 
     /// Gives the record of a call that is put to no budget its method, path and caller.

@@ -6,6 +6,7 @@ use std::sync::{Arc, Once, Weak};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::request::Parts;
 use http::{Request, Response, StatusCode, Uri};
 use http_body::Body;
@@ -75,9 +76,14 @@ impl QuotagateLayer {
         request: Request<In>,
     ) -> Result<Response<GateBody<Out>>, S::Error>
     where
-        S: Service<Request<In>, Response = Response<Out>, Future: Send + 'static, Error: Send + 'static>,
-        In: Body<Error: Into<BoxError>>,
-        Out: Send + 'static,
+        S: Service<
+                Request<GateBody<In>>,
+                Response = Response<Out>,
+                Future: Send + 'static,
+                Error: Send + 'static,
+            >,
+        In: Body<Data = Bytes, Error: Into<BoxError>>,
+        Out: Body<Data = Bytes, Error: Send> + Send + 'static,
     {
         self.tidying.call_once(|| drop(tokio::spawn(tidy(Arc::downgrade(&self.gate)))));
         let (mut head, body) = request.into_parts();
@@ -89,7 +95,7 @@ impl QuotagateLayer {
 
         let failure = Arc::new(Mutex::new(None));
         let failed = Arc::clone(&failure);
-        let call = move |mut request: Request<In>, admission: Admission| {
+        let call = move |mut request: Request<GateBody<In>>, admission: Admission| {
             if let Some(nested) = nested {
                 *request.uri_mut() = with_query(nested, request.uri().query());
             }
@@ -104,11 +110,12 @@ impl QuotagateLayer {
                 })
             }
         };
-        let response = self.gate.handle(Request::from_parts(head, body), peer, call).await;
+        let response =
+            self.gate.handle(Request::from_parts(head, GateBody::upstream(body, None)), peer, call).await;
         failure.lock().take().map_or(Ok(response), Err)
     }
 
-    fn no_peer(&self, head: &Parts) -> Response<bytes::Bytes> {
+    fn no_peer(&self, head: &Parts) -> Response<Bytes> {
         const FIX: &str = "The client's address is not known. Serve with \
                            `into_make_service_with_connect_info::<SocketAddr>()`, or use `QuotagateLayer::with_peer`.";
         warn_rarely!("{FIX}");
@@ -137,10 +144,15 @@ pub struct Quotagate<S> {
 
 impl<S, In, Out> Service<Request<In>> for Quotagate<S>
 where
-    S: Service<Request<In>, Response = Response<Out>, Future: Send + 'static, Error: Send + 'static>,
+    S: Service<
+            Request<GateBody<In>>,
+            Response = Response<Out>,
+            Future: Send + 'static,
+            Error: Send + 'static,
+        >,
     S: Clone + Send + 'static,
-    In: Body<Data: Send, Error: Into<BoxError> + Send> + Send + 'static,
-    Out: Send + 'static,
+    In: Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + 'static,
+    Out: Body<Data = Bytes, Error: Send> + Send + 'static,
 {
     type Response = Response<GateBody<Out>>;
     type Error = S::Error;

@@ -14,7 +14,8 @@ const BUDGETS: u64 = 1000;
 pub(super) fn run(rig: &Rig) -> Result<Vec<Comparison>> {
     let many: String = (0..BUDGETS).map(|n| budget(&format!("kind-{n}"), &format!("kind-{n}"))).collect();
     let one = budget("any-kind", "{kind}");
-    let load = Wrk { paths: (0..BUDGETS).map(|n| format!("/api/kind-{n}/42")).collect(), status: 200 };
+    let load =
+        Wrk { fields: &[], paths: (0..BUDGETS).map(|n| format!("/api/kind-{n}/42")).collect(), status: 200 };
 
     let upstream = servers::upstream(rig)?;
     let start = |budgets: &str| servers::quotagate(rig, &upstream, &format!("{POLICY}{budgets}"), &[]);

@@ -1,5 +1,7 @@
 //! What is measured. A scenario is one file here and one entry in [`SCENARIOS`].
 
+mod decisions;
+mod grpc;
 pub(crate) mod library;
 mod many_budgets;
 mod many_keys;
@@ -23,6 +25,13 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "proxy", about: "A request proxied under three budgets", run: proxy::run },
     Scenario { name: "redis", about: "A request counted on Redis, beside Traefik", run: redis::run },
     Scenario { name: "refusal", about: "A request refused with 429", run: refusal::run },
+    Scenario { name: "grpc", about: "A gRPC decision over three budgets", run: grpc::in_memory },
+    Scenario { name: "grpc-redis", about: "The same, counted on Redis", run: grpc::on_redis },
+    Scenario {
+        name: "decisions",
+        about: "Forward auth and the JSON API, beside the proxy",
+        run: decisions::run,
+    },
     Scenario { name: "library", about: "A decision in the library, beside governor", run: library::run },
     Scenario {
         name: "many-budgets",

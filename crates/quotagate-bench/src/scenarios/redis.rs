@@ -10,7 +10,7 @@ use crate::rig::{Core, Rig};
 use crate::servers::{self, POLICY, Server};
 use crate::wrk::Wrk;
 
-const MANY_CALLERS: usize = 100_000;
+pub(super) const MANY_CALLERS: usize = 100_000;
 /// Few enough that each has a request in every sixtieth of a two-second window.
 const BUSY_CALLERS: usize = 50;
 
@@ -36,12 +36,12 @@ pub(super) fn run(rig: &Rig) -> Result<Vec<Comparison>> {
     Ok(vec![one, many, compare(rig, "Proxy, Redis, full rolling counters", &load, &full, &[fresh], target)?])
 }
 
-/// Fails unless Redis did work all through the round.
-struct OnRedis(Wrk);
+/// Fails unless the server's Redis did work all through the round.
+pub(super) struct OnRedis<L>(pub(super) L);
 
-impl Load for OnRedis {
+impl<L: Load> Load for OnRedis<L> {
     fn run(&self, rig: &Rig, server: &Server, seconds: u32) -> Result<Outcome> {
-        let redis = server.stores.first().context("it has no Redis")?;
+        let Some(redis) = server.stores.first() else { return self.0.run(rig, server, seconds) };
         let before = redis.cpu_time()?;
         let outcome = self.0.run(rig, server, seconds)?;
         ensure!(redis.cpu_time()? > before, "its Redis did nothing");
@@ -50,7 +50,7 @@ impl Load for OnRedis {
     }
 }
 
-fn redis(rig: &Rig) -> Result<Process> {
+pub(super) fn redis(rig: &Rig) -> Result<Process> {
     let (address, mut command) = (free_address()?, rig.pinned(Core::Other, "redis-server"));
     command.args(["--bind", "127.0.0.1", "--save", "", "--port", &address.port().to_string()]);
     Process::start(&mut command, &[], address)
@@ -63,7 +63,7 @@ fn quotagate(rig: &Rig, upstream: &Process, policy: &str) -> Result<Server> {
     Ok(Server { stores: vec![redis], ..server })
 }
 
-fn with_callers(server: Server, count: usize) -> Result<(Server, Vec<String>)> {
+pub(super) fn with_callers(server: Server, count: usize) -> Result<(Server, Vec<String>)> {
     let admin = server.admin.as_ref().context("it has no admin API")?;
     let keys = admin.create_keys((0..count).map(|number| format!("user-{number}")))?;
     Ok((server.sending(&keys)?, keys))

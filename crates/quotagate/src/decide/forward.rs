@@ -11,7 +11,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use quotagate_core::{Facts, Problem, Question};
-use quotagate_tower::Visit;
+use quotagate_tower::{Ruling, Visit};
 
 use super::{Asker, introduction, invalid};
 
@@ -102,7 +102,7 @@ impl Asker {
 
         let refusal = visit.refusal(&ruling);
         let is_refused = refusal.is_some();
-        let mut response = refusal.unwrap_or_else(|| pass(&visit, contract, call.headers));
+        let mut response = refusal.unwrap_or_else(|| pass(&visit, &ruling, contract, call.headers));
         visit.write_headers(&ruling, is_refused, response.headers_mut());
         visit.finish(response.status());
         Ok(response)
@@ -120,10 +120,10 @@ impl Asker {
 
 /// A 200 with the fields that the upstream should get in place of the client's: who is calling, and the
 /// credentials that are not the gateway's.
-fn pass(visit: &Visit, contract: Contract, mut sent: HeaderMap) -> Response<Bytes> {
+fn pass(visit: &Visit, ruling: &Ruling, contract: Contract, mut sent: HeaderMap) -> Response<Bytes> {
     let before: Vec<_> =
         if contract == Contract::Envoy { sent.keys().cloned().collect() } else { Vec::new() };
-    visit.introduce(&mut sent);
+    visit.introduce_described(ruling, &mut sent);
     let mut fields = HeaderMap::with_capacity(12);
     fields.extend(introduction(&sent).map(|(name, value)| (name.clone(), value.clone())));
     for name in CREDENTIALS.iter().filter(|&name| sent.contains_key(name)) {

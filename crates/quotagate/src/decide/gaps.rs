@@ -1,12 +1,26 @@
 //! What a policy asks for that needs a request's body or its answer, which the decision port never sees.
 
-use quotagate_core::{Budget, Cost, Count, Policy};
+use quotagate_core::{Budget, Cost, Count, Policy, WhenSpent};
 
 /// Logs each such feature, with what happens in its place.
 pub(crate) fn name_gaps(policy: &Policy) {
     for budget in policy.budgets() {
         for gap in gaps(budget) {
             tracing::warn!(budget = %budget.name, "through forward auth and gRPC, {gap}");
+        }
+    }
+    for (route, number) in policy.route_outlines().iter().zip(1..) {
+        let keys = [
+            ("page_size", route.page_size.is_some()),
+            ("cache", route.cache.is_some()),
+            ("idempotency", route.idempotency.flatten().is_some()),
+            ("timeout", route.timeout.is_some()),
+        ];
+        for (key, _) in keys.into_iter().filter(|&(_, is_set)| is_set) {
+            let patterns = route.reach.patterns.as_deref().unwrap_or(&["every request"]).join(", ");
+            tracing::warn!(
+                "through the decision port, `{key}` of route {number} ({patterns}) is not applied"
+            );
         }
     }
 }
@@ -24,6 +38,8 @@ fn gaps(budget: &Budget) -> impl Iterator<Item = &'static str> {
             matches!(budget.cost, Cost::ResponseHeader(_)),
             "a `response_header` cost is 1; /v1/decide can charge the rest late",
         ),
+        (budget.rows().is_some(), "a request counts as one row; /v1/decide takes the number as its `cost`"),
+        (budget.when_spent == WhenSpent::Trim, "a spent `trim` budget refuses; /v1/decide can grant a part"),
     ];
     // Only /v1/decide ever names a budget that matches nothing.
     let is_met = budget.reach().patterns.is_none_or(|patterns| !patterns.is_empty());

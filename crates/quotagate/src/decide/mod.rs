@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::WWW_AUTHENTICATE;
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use quotagate_core::Problem;
 use quotagate_limiter::warn_rarely;
@@ -70,6 +70,8 @@ impl Handler for Decider {
         if grpc::is_call(&request) {
             return asker.grpc(request).await;
         }
+        // Envoy asks about a HEAD with a HEAD, and over HTTP/2 takes a body for a broken answer.
+        let is_head = request.method() == Method::HEAD;
         let response = if let Some(contract) = Contract::of(path) {
             Box::pin(asker.forward_auth(contract, request)).await
         } else if path == json::PATH {
@@ -84,7 +86,7 @@ impl Handler for Decider {
             // The path may be a client's, with a secret in it.
             asker.fail("", Problem::new(StatusCode::NOT_FOUND, "not_found", detail))
         };
-        response.map(Reply::plain)
+        response.map(|body| if is_head { Reply::default() } else { Reply::plain(body) })
     }
 }
 

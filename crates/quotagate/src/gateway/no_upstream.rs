@@ -26,6 +26,6 @@ impl Handler for NoUpstream {
     async fn call(client: Arc<Self::Client>, request: Request<Incoming>) -> Response<Self::Body> {
         let detail = "This gateway has no upstream, and answers only under /_quotagate/.";
         let nothing = |_, _| ready(Err(Problem::new(StatusCode::NOT_FOUND, "not_found", detail)));
-        client.0.handle(request, client.1, nothing).await
+        client.0.handle(request.map(axum::body::Body::new), client.1, nothing).await
     }
 }

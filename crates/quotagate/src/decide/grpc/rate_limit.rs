@@ -67,9 +67,11 @@ impl Asker {
             if status != StatusCode::TOO_MANY_REQUESTS {
                 for_client.insert(REAL_STATUS, status.as_u16().into());
             }
-        } else if let (Some(first), Some(described)) = (cases.first(), described.first_mut()) {
+        } else if let (Some(Case { visit, ruling: Some(ruling), .. }), Some(described)) =
+            (cases.first(), described.first_mut())
+        {
             for_upstream = std::mem::take(&mut described.headers);
-            first.visit.introduce(&mut for_upstream);
+            visit.introduce_described(ruling, &mut for_upstream);
             cases.iter_mut().rev().for_each(|case| case.write_headers(false, &mut for_client));
         }
         cases.into_iter().for_each(|case| case.visit.finish(status));

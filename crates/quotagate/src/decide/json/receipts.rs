@@ -14,7 +14,7 @@ const MAX_BYTES: usize = 128 << 20;
 const OVERHEAD: usize = 1024;
 
 /// Charges that can still be settled, and whose they are.
-pub(super) struct Open {
+pub(in crate::decide) struct Open {
     pub(super) receipt: quotagate_limiter::Receipt,
     pub(super) caller: Option<quotagate_tower::Caller>,
     pub(super) address: Option<IpAddr>,

@@ -72,6 +72,16 @@ async fn descriptors_that_agree_are_one_request() {
 }
 
 #[tokio::test]
+async fn the_upstream_is_told_of_a_spent_flag_budget() {
+    let gateway = deciding(&budget("soft", 1, "when_spent = \"flag\"")).await;
+    for spent in [None, Some("soft")] {
+        let response = gateway.should_rate_limit(request([user("ada")])).await;
+        let field = response.for_upstream.iter().find(|field| field.key == "quotagate-spent");
+        assert_eq!((response.code, field.map(|field| field.value.as_str())), (OK, spent));
+    }
+}
+
+#[tokio::test]
 async fn a_named_budget_can_be_charged_late() {
     let gateway = deciding(&budget("tokens", 100, "match = []")).await;
     let tokens = |late| descriptor(&[("user", "ada"), ("budget", "tokens"), ("late", late)]);

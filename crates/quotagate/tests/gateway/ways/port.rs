@@ -67,6 +67,12 @@ async fn what_needs_the_answer_is_named_at_the_start_and_at_reload_and_errs_on_t
     assert_mentions(&gateway.logged("held for the whole window").await, &["exports"]);
     check().await.assert_status(200);
     check().await.assert_refused_by("exports");
+
+    let rows = budget("rows", 1, "cost = { rows = \"/rows\" }\nwhen_spent = \"trim\"");
+    gateway.reload(&format!("{rows}[[route]]\nmatch = \"POST /orders\"\nidempotency = true")).await;
+    assert_mentions(&gateway.log(), &["counts as one row", "`idempotency` of route 1 (POST /orders)"]);
+    check().await.assert_status(200);
+    check().await.assert_refused_by("rows");
 }
 
 #[tokio::test]
