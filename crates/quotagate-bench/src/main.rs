@@ -7,6 +7,7 @@ mod admin;
 mod bare;
 mod compare;
 mod grpc;
+mod post;
 mod process;
 mod report;
 mod rig;

@@ -34,7 +34,7 @@ impl Amount {
 }
 
 /// A question from a proxy or an application. Its default asks what the gateway would of a request.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Question<'a> {
     /// Whether the facts describe a request. If not, only the named budgets take part.
     pub is_request: bool,

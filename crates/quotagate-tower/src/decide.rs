@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
-use quotagate_core::{Auth, Facts, Party, Question, Verdict};
+use quotagate_core::{Auth, Backend, Facts, Party, Question, Shaping, Verdict};
 use quotagate_limiter::{Decision, Limiter};
 
 use crate::authorize::{Denial, authorize};
 use crate::identify::{Identity, Profile, Proof};
 use crate::record::Outcome;
+use crate::shape::reads_body;
 use crate::visit::Visit;
 
 /// What was decided about a request.
@@ -19,33 +20,42 @@ pub struct Ruling {
     /// How long the upstream may take to start its answer.
     pub timeout: Duration,
     pub(crate) denial: Option<Denial>,
+    /// What is left to do to a request that passes through. If that takes its body, it is not charged yet.
+    pub(crate) shaping: Option<Box<Shaping>>,
+}
+
+/// How far a request is taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Steps<'q> {
+    /// It is counted as anonymous.
+    Count,
+    /// Its caller is identified too.
+    Decide,
+    /// It passes through the gate, so it can be shaped as well.
+    Shape,
+    /// It is only described, and a question says what to charge.
+    Ask(&'q Question<'q>),
 }
 
 impl Visit<'_> {
-    /// Finds out who is calling and whether they may, and charges their budgets. `known` is a caller
-    /// whom the application has signed in itself, so that no credential is looked at.
-    #[inline]
-    pub fn decide(&mut self, facts: &Facts<'_>, known: Option<Arc<Profile>>) -> impl Future<Output = Ruling> {
-        self.decide_by(&self.gate.limiter, facts, known, true, None)
-    }
-
+    /// Finds out who is calling and whether they may, and charges their budgets.
     pub(crate) async fn decide_by(
         &mut self,
         limiter: &Limiter,
         facts: &Facts<'_>,
         known: Option<Arc<Profile>>,
-        signs_in: bool,
-        question: Option<&Question<'_>>,
+        steps: Steps<'_>,
     ) -> Ruling {
         let (gate, policy) = (self.gate, &self.policy);
-        let (plan, timeout, mut denial) = {
-            let matched = match question {
-                Some(question) => policy.classify_asked(facts, question),
-                None => policy.classify(facts),
+        let (plan, timeout, mut denial, shaping) = {
+            let matched = match steps {
+                Steps::Ask(question) => policy.classify_asked(facts, question),
+                _ => policy.classify(facts),
             };
             self.trace.describe(facts, &matched);
 
-            let auth = if signs_in && !matched.preflight { matched.auth() } else { Auth::Ignore };
+            let auth =
+                if steps != Steps::Count && !matched.preflight { matched.auth() } else { Auth::Ignore };
             let identity = match known {
                 _ if auth == Auth::Ignore => Identity::Anonymous,
                 Some(profile) => gate.identifier.signed_in(profile, Proof::None),
@@ -66,13 +76,19 @@ impl Visit<'_> {
                 (None, Some(caller)) => Party::SignedIn(caller),
                 (None, None) => Party::Anonymous,
             };
-            (policy.plan(&matched, party), matched.timeout(), denial)
+            let shapes = steps == Steps::Shape && denial.is_none();
+            let shaping = if shapes { policy.shaping(facts, &matched) } else { None };
+            (policy.plan(&matched, party), matched.timeout(), denial, shaping)
         };
+        if shaping.as_ref().is_some_and(|shaping| reads_body(shaping, policy)) {
+            let decision = Decision { plan, now: self.now, backend: Backend::Memory, receipt: None };
+            return Ruling { decision, timeout, denial, shaping };
+        }
         // A source may have been waited for, and a charge must not start in the past.
         let now = if policy.identity().is_empty() { self.now } else { limiter.now() };
-        let mut decision = match question.filter(|_| denial.is_none()) {
-            Some(question) => limiter.ask(policy, plan, now, question).await,
-            None => limiter.charge(policy, plan, now).await,
+        let mut decision = match steps {
+            Steps::Ask(question) if denial.is_none() => limiter.ask(policy, plan, now, question).await,
+            _ => limiter.charge(policy, plan, now).await,
         };
 
         if let Some(denied) = &denial {
@@ -87,6 +103,6 @@ impl Visit<'_> {
             }
         }
         self.note_refusals(&decision.plan);
-        Ruling { decision, timeout, denial }
+        Ruling { decision, timeout, denial, shaping }
     }
 }

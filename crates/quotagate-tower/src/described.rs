@@ -8,7 +8,7 @@ use http::{HeaderMap, Response};
 use quotagate_core::{Facts, Matched, Problem, Question, SPENT, TrustedProxies, Verdict};
 use quotagate_limiter::{Limiter, warn_rarely};
 
-use crate::decide::Ruling;
+use crate::decide::{Ruling, Steps};
 use crate::gate::Gate;
 use crate::identify::{Caller, Profile};
 use crate::record::Outcome;
@@ -50,8 +50,9 @@ impl Gate {
 }
 
 impl Visit<'_> {
-    /// Like [`Self::decide`], with a question's budgets, amount and action. A caller who is turned away
-    /// is charged as a stranger, whatever the question.
+    /// Finds out who is calling and whether they may, and puts a question to their budgets. `known` is a
+    /// caller whom the application has signed in itself, so that no credential is looked at. One who is
+    /// turned away is charged as a stranger, whatever the question.
     #[inline]
     pub async fn ask(
         &mut self,
@@ -59,7 +60,7 @@ impl Visit<'_> {
         known: Option<Arc<Profile>>,
         question: &Question<'_>,
     ) -> Ruling {
-        let ruling = self.decide_by(&self.gate.limiter, facts, known, true, Some(question)).await;
+        let ruling = self.decide_by(&self.gate.limiter, facts, known, Steps::Ask(question)).await;
         let plan = &ruling.decision.plan;
         if facts.address.is_none() && plan.claims.iter().any(|claim| plan.subject(claim).lacks_address()) {
             warn_rarely!("a decision was asked for with no client address: such requests share one counter");

@@ -9,16 +9,17 @@
 //! | Step | Call | Module |
 //! |---|---|---|
 //! | Arrive: the policy, the address and an id | [`Gate::arrive`] | `visit` |
-//! | Identify the caller | [`Visit::decide`] | `identify` |
+//! | Identify the caller | [`Visit::ask`] | `identify` |
 //! | Authorize: `auth`, scopes and items | | `authorize` |
 //! | Plan and charge the budgets | | `decide` |
+//! | Shape: rows, idempotency, page sizes and the cache | [`Gate::handle`] | `shape` |
 //! | Introduce the caller to the upstream | [`Visit::introduce`] | `introduce` |
 //! | Call the upstream, and settle | [`Gate::handle`] | `gate`, `body` |
 //! | Answer with the limit headers | [`Visit::refusal`], [`Visit::write_headers`] | `answer` |
 //! | Record: the audit log and metrics | [`Visit::finish`], or dropping it | `record` |
 //!
 //! [`Gate::handle`] takes a request through all of them, and answers `/_quotagate/` itself (`own`). A
-//! service that only decides makes the same calls with [`Visit::ask`], and leaves out the upstream.
+//! service that only decides makes the same calls and leaves out the upstream.
 //!
 //! The feature `axum` (on by default) reads the peer from axum's `ConnectInfo`, `redis` adds counts that
 //! nodes share, `sql` API keys, durable budgets and the audit log, and `identity` JWT and the verify URL.
@@ -36,6 +37,7 @@ mod layer;
 mod own;
 mod record;
 mod request_id;
+mod shape;
 mod visit;
 
 pub use body::{GateBody, Held};
@@ -47,4 +49,5 @@ pub use layer::{Quotagate, QuotagateLayer};
 pub use own::Pages;
 pub use quotagate_core::{Policy, Source, TrustedProxies};
 pub use quotagate_limiter::{self as limiter, Limiter};
+pub use shape::ShapeLimits;
 pub use visit::Visit;

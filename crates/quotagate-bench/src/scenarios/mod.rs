@@ -1,7 +1,9 @@
 //! What is measured. A scenario is one file here and one entry in [`SCENARIOS`].
 
+mod cache;
 mod decisions;
 mod grpc;
+mod idempotency;
 pub(crate) mod library;
 mod many_budgets;
 mod many_keys;
@@ -9,6 +11,7 @@ mod proxy;
 mod redis;
 mod refusal;
 mod replay;
+mod trim;
 
 use anyhow::Result;
 
@@ -32,6 +35,9 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         about: "Forward auth and the JSON API, beside the proxy",
         run: decisions::run,
     },
+    Scenario { name: "cache", about: "A cache hit, beside nginx's proxy_cache", run: cache::run },
+    Scenario { name: "idempotency", about: "An idempotent create, and its replay", run: idempotency::run },
+    Scenario { name: "trim", about: "Bodies of 1 KiB to 8 MiB trimmed", run: trim::run },
     Scenario { name: "library", about: "A decision in the library, beside governor", run: library::run },
     Scenario {
         name: "many-budgets",

@@ -57,15 +57,19 @@ impl Activity {
 
     // On HTTP/2, bytes may be mere pings, which neither begin a request nor earn time.
     pub(super) fn bytes_read(&self) {
-        if self.requests.load(Relaxed) == 0 && !self.multiplexed.load(Relaxed) {
+        if self.requests.load(Relaxed) == 0 && !self.is_multiplexed() {
             self.head_begun.store(true, Relaxed);
         }
     }
 
     pub(super) fn bytes_written(&self) {
-        if !self.multiplexed.load(Relaxed) && !self.head_begun.load(Relaxed) {
+        if !self.is_multiplexed() && !self.head_begun.load(Relaxed) {
             add(&self.progress, 1);
         }
+    }
+
+    pub(super) fn is_multiplexed(&self) -> bool {
+        self.multiplexed.load(Relaxed)
     }
 
     pub(super) fn may_have_unread(&self) -> bool {
@@ -77,7 +81,9 @@ impl Activity {
         self.head_begun.store(false, Relaxed);
         self.multiplexed.store(request.version() == http::Version::HTTP_2, Relaxed);
         self.unread.store(!request.body().is_end_stream(), Relaxed);
-        InFlight { activity: Arc::clone(self), sending: false }
+        let is_bodiless =
+            request.method() == http::Method::HEAD && request.version() == http::Version::HTTP_2;
+        InFlight { activity: Arc::clone(self), sending: false, is_bodiless }
     }
 }
 
@@ -85,6 +91,8 @@ impl Activity {
 pub(super) struct InFlight {
     activity: Arc<Activity>,
     sending: bool,
+    /// hyper leaves out the body of an answer to HEAD only on HTTP/1.
+    is_bodiless: bool,
 }
 
 impl InFlight {
@@ -128,7 +136,7 @@ impl<B: Body + Unpin> Body for Tracked<B> {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.request.is_bodiless || self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {

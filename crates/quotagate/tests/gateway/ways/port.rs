@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::rls::{descriptor, request};
 use super::{TOKEN, deciding};
-use crate::support::{Call, Process, Scratch, Setup, assert_mentions, budget};
+use crate::support::{Call, Connection, Process, Protocol, Scratch, Setup, assert_mentions, budget};
 
 #[tokio::test]
 async fn beyond_loopback_it_does_not_start_without_a_good_token() {
@@ -39,6 +39,20 @@ async fn a_public_port_with_no_upstream_serves_a_callers_usage() {
         "ada"
     );
     gateway.post("/v1/decide").await.assert_problem(404, "not_found");
+}
+
+#[tokio::test]
+async fn an_answer_to_head_has_no_body_on_http2() {
+    let gateway = deciding("[[route]]\nauth = \"required\"").await;
+    for (port, call) in [
+        (gateway.decide_address(), gateway.ask("HEAD /v1/auth/envoy/")),
+        (gateway.address(), gateway.call("HEAD /")),
+    ] {
+        assert_eq!(
+            Connection::open(port, Protocol::Http2).await.send(call).await.assert_status(401).body,
+            ""
+        );
+    }
 }
 
 #[tokio::test]
