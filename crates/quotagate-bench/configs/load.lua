@@ -1,6 +1,6 @@
 -- wrk's script. Its arguments are the paths to request in turn. If BENCH_TOKENS names a file of
 -- tokens of one length, one a line, each request goes to the first path with one of them at random.
--- If BENCH_BODY is set, it is posted.
+-- If BENCH_POST is set, it is posted.
 
 local function send_tokens(file)
     local tokens = assert(io.open(file)):read("*a")
@@ -15,8 +15,8 @@ end
 
 function init(paths)
     wrk.path = paths[1]
-    if os.getenv("BENCH_BODY") then
-        wrk.method, wrk.body = "POST", os.getenv("BENCH_BODY")
+    if os.getenv("BENCH_POST") then
+        wrk.method, wrk.body = "POST", os.getenv("BENCH_POST")
     end
     if os.getenv("BENCH_TOKENS") then
         return send_tokens(os.getenv("BENCH_TOKENS"))

@@ -62,7 +62,7 @@ impl Load for Wrk {
         let before = self.probe(server)?;
         let recorded = server.admin.as_ref().map(Admin::records).transpose()?;
         let (mut wrk, _script) = command(rig, "", CONNECTIONS, seconds)?;
-        wrk.envs(server.body.iter().map(|body| ("BENCH_BODY", body)));
+        wrk.envs(server.body.iter().map(|body| ("BENCH_POST", body)));
         wrk.args(self.fields.iter().flat_map(|field| ["-H", field]));
         match &server.tokens {
             Some(file) => wrk.env("BENCH_TOKENS", file.path()),
