@@ -51,6 +51,8 @@ impl Post {
 
 impl Load for Post {
     fn run(&self, rig: &Rig, server: &Server, seconds: u32) -> Result<Outcome> {
+        // Even an unoptimised gateway must get through a few of the largest bodies.
+        let seconds = seconds.max((self.body.len() >> 21) as u32);
         let run = format!("{}-", SystemTime::now().duration_since(UNIX_EPOCH)?.as_nanos());
         let mut body = NamedTempFile::new()?;
         body.write_all(self.body.as_bytes())?;
