@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use quotagate_core::{
-    Backend, Claim, Counters, CountersUsage, Facts, Micros, Mode, Now, Party, Plan, Policy, Standing, Whose,
+    Backend, Claim, Counters, CountersUsage, Facts, Micros, Mode, Now, Party, Plan, Policy, Standing,
+    WhenSpent, Whose,
 };
 
 use crate::clock::Clock;
@@ -231,7 +232,12 @@ impl Limiter {
 
     fn log_first_refusal(&self, policy: &Policy, plan: &Plan, claim: &Claim, now: Now) {
         if self.0.counters.first_refusal(policy, plan, claim, now) {
-            let action = if claim.can_refuse() { "refused" } else { "would refuse" };
+            let action = match policy.budget_of(claim).when_spent {
+                _ if claim.can_refuse() => "refused",
+                WhenSpent::Trim => "trimmed",
+                WhenSpent::Flag => "flagged",
+                _ => "would refuse",
+            };
             tracing::info!(budget = %policy.budget_of(claim).name, limit = claim.limit, "{action} {}", plan.subject(claim));
         }
     }
