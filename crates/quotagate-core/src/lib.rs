@@ -28,6 +28,7 @@ mod counting;
 mod matching;
 mod plan;
 mod policy;
+mod question;
 mod settlement;
 mod subject;
 mod time;
@@ -43,6 +44,7 @@ pub use policy::{
     JwtSource, PageSize, Per, Pointer, Policy, PolicyErrors, Rate, SPENT, Shaping, Source, VerifySource,
     WhenSpent, Who, json_schema, parse_duration,
 };
+pub use question::{Action, Amount, Question};
 pub use subject::Subject;
 pub use time::{Micros, Now, SECOND};
 pub use usage::{Standing, Whose};

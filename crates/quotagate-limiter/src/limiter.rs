@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use quotagate_core::{
-    Backend, Claim, Counters, CountersUsage, Facts, Micros, Mode, Now, Party, Plan, Policy, Standing, Whose,
+    Backend, Claim, Counters, CountersUsage, Facts, Micros, Mode, Now, Party, Plan, Policy, Standing,
+    WhenSpent, Whose,
 };
 
 use crate::clock::Clock;
@@ -152,7 +153,11 @@ impl Limiter {
 
     #[inline]
     fn decision(&self, policy: &Arc<Policy>, plan: Plan, now: Now) -> Decision {
-        for claim in plan.claims.iter().filter(|claim| !claim.fits && claim.mode != Mode::Peek) {
+        for claim in plan
+            .claims
+            .iter()
+            .filter(|claim| !claim.fits && !matches!(claim.mode, Mode::Peek | Mode::Overdraw))
+        {
             self.log_first_refusal(policy, &plan, claim, now);
         }
         Decision { receipt: Receipt::of(self, policy, &plan), plan, now, backend: Backend::Memory }
@@ -225,13 +230,32 @@ impl Limiter {
         self.0.counters.refund(policy, plan, self.now(), chosen);
     }
 
+    /// Gives each claim's cost back from its counter's newest charges, here and in the stores.
+    pub(crate) async fn take_back(&self, policy: &Arc<Policy>, mut plan: Plan) {
+        for claim in &mut plan.claims {
+            (claim.granted, claim.stamp) = (claim.cost, Claim::NEWEST);
+        }
+        #[cfg(feature = "stores")]
+        if let Some(stores) = &self.0.stores {
+            let mut booking = Booking::new(stores, policy, plan.clone());
+            booking.refund(|_| true);
+            booking.settled().await;
+        }
+        self.refund(policy, &mut plan, |_| true);
+    }
+
     pub(crate) fn charge_late(&self, policy: &Policy, mut plan: Plan) {
         self.0.counters.charge(policy, &mut plan, self.now());
     }
 
     fn log_first_refusal(&self, policy: &Policy, plan: &Plan, claim: &Claim, now: Now) {
         if self.0.counters.first_refusal(policy, plan, claim, now) {
-            let action = if claim.can_refuse() { "refused" } else { "would refuse" };
+            let action = match policy.budget_of(claim).when_spent {
+                _ if claim.can_refuse() => "refused",
+                WhenSpent::Trim => "trimmed",
+                WhenSpent::Flag => "flagged",
+                _ => "would refuse",
+            };
             tracing::info!(budget = %policy.budget_of(claim).name, limit = claim.limit, "{action} {}", plan.subject(claim));
         }
     }

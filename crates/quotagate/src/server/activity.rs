@@ -81,7 +81,9 @@ impl Activity {
         self.head_begun.store(false, Relaxed);
         self.multiplexed.store(request.version() == http::Version::HTTP_2, Relaxed);
         self.unread.store(!request.body().is_end_stream(), Relaxed);
-        InFlight { activity: Arc::clone(self), sending: false }
+        let is_bodiless =
+            request.method() == http::Method::HEAD && request.version() == http::Version::HTTP_2;
+        InFlight { activity: Arc::clone(self), sending: false, is_bodiless }
     }
 }
 
@@ -89,6 +91,8 @@ impl Activity {
 pub(super) struct InFlight {
     activity: Arc<Activity>,
     sending: bool,
+    /// hyper leaves out the body of an answer to HEAD only on HTTP/1.
+    is_bodiless: bool,
 }
 
 impl InFlight {
@@ -132,7 +136,7 @@ impl<B: Body + Unpin> Body for Tracked<B> {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.request.is_bodiless || self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {

@@ -32,3 +32,4 @@ mod streaming;
 mod tls;
 mod upgrades;
 mod upstream_faults;
+mod ways;
