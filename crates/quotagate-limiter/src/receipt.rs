@@ -52,6 +52,11 @@ impl Receipt {
         self.0.give_back(chosen);
     }
 
+    /// Gives back the rows of a request that never reached the upstream, so that its retry has room.
+    pub fn undelivered(&mut self) {
+        self.0.give_back(|budget| budget.rows().is_some());
+    }
+
     /// Frees the `concurrent` slots now, leased ones too.
     pub fn free_slots(&mut self) {
         self.0.give_back(Budget::holds_slot);
@@ -123,7 +128,7 @@ impl Drop for Open {
 /// Whether a charge may yet be settled.
 #[inline]
 pub(crate) fn is_open(budget: &Budget, claim: &Claim) -> bool {
-    claim.leased || awaits_upstream(budget) || budget.depends_on_status()
+    claim.leased || awaits_upstream(budget) || budget.depends_on_status() || budget.rows().is_some()
 }
 
 #[inline]

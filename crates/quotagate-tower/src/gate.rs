@@ -221,10 +221,12 @@ pub(crate) async fn settle<B>(
     result: Result<Response<B>, Problem>,
     mut receipt: Option<Receipt>,
 ) -> Answer<B> {
-    if let (Ok(response), Some(receipt)) = (&result, &mut receipt) {
-        receipt.answered(response.status(), response.headers());
-    }
     if let Some(receipt) = &mut receipt {
+        match &result {
+            Ok(response) => receipt.answered(response.status(), response.headers()),
+            Err(problem) if problem.code == Problem::UNREACHABLE => receipt.undelivered(),
+            Err(_) => {}
+        }
         // The caller's next request may reach another node.
         receipt.settled().await;
     }

@@ -75,6 +75,8 @@ pub(crate) struct BudgetHeaders {
     parameters: String,
     /// Its whole item there, at the budget's own limit.
     policy_item: String,
+    /// Its item in `RateLimit`, up to what is left.
+    standing_start: String,
     suffixed: Option<Triple>,
 }
 
@@ -89,6 +91,7 @@ impl BudgetHeaders {
         Self {
             policy_item: format!("\"{}\";q={}{parameters}", budget.name, budget.limit),
             parameters,
+            standing_start: format!("\"{}\";r=", budget.name),
             suffixed: budget.header_suffix.as_ref().map(suffixed),
         }
     }
@@ -145,16 +148,25 @@ impl Policy {
         for claim in claims {
             let budget = self.budget_of(claim);
             if claim.limit == budget.limit {
-                text.extend([&budget.headers.policy_item, ", "]);
+                text += &budget.headers.policy_item;
             } else {
-                let limit = number.format(claim.limit);
-                text.extend(["\"", &budget.name, "\";q=", limit, &budget.headers.parameters, ", "]);
+                text.extend([
+                    "\"",
+                    &budget.name,
+                    "\";q=",
+                    number.format(claim.limit),
+                    &budget.headers.parameters,
+                ]);
             }
+            text += ", ";
         }
         let policies_end = text.len();
         for claim in claims {
-            text.extend(["\"", &self.budget_of(claim).name, "\";r=", number.format(claim.remaining())]);
-            text.extend([";t=", number.format(whole_seconds(claim.reset)), ", "]);
+            text += &self.budget_of(claim).headers.standing_start;
+            text += number.format(claim.remaining());
+            text += ";t=";
+            text += number.format(whole_seconds(claim.reset));
+            text += ", ";
         }
         // Both values share one allocation. Each ends in a separator, which is cut off.
         let mut policies = Bytes::from(text);

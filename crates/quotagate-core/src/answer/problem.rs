@@ -23,6 +23,9 @@ pub struct Problem {
 }
 
 impl Problem {
+    /// The code which says that nothing was sent to the upstream.
+    pub const UNREACHABLE: &str = "upstream_unreachable";
+
     /// A problem with the standard members alone.
     pub fn new(status: StatusCode, code: &'static str, detail: impl Into<Cow<'static, str>>) -> Self {
         Self { status, code, detail: detail.into(), members: Vec::new(), headers: Vec::new() }

@@ -205,7 +205,7 @@ fn blame(failure: Failure, progress: Option<&Progress>) -> Problem {
         }
         Failure::Unreachable(error) => {
             warn_rarely!("cannot reach the upstream: {error}");
-            Problem::new(StatusCode::BAD_GATEWAY, "upstream_unreachable", "The upstream cannot be reached.")
+            Problem::new(StatusCode::BAD_GATEWAY, Problem::UNREACHABLE, "The upstream cannot be reached.")
         }
         Failure::Failed(error) => upstream_failed(&format_args!("{:#}", anyhow::Error::new(error))),
     }

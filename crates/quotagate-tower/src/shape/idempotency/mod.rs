@@ -115,7 +115,7 @@ impl Keeper for First {
         // A gateway that failed behind this one knows no more than this one would.
         let is_lost = |status| matches!(status, StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT);
         match answer {
-            Err(problem) if problem.code == "upstream_unreachable" || !is_lost(problem.status) => None,
+            Err(problem) if problem.code == Problem::UNREACHABLE || !is_lost(problem.status) => None,
             Err(problem) => {
                 self.head = Some((problem.status, HeaderMap::new()));
                 None

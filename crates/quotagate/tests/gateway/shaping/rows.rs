@@ -179,3 +179,15 @@ async fn a_slow_sender_holds_only_its_share_and_not_for_long() {
     slow.answer().await.assert_problem(408, "request_timeout");
     post("192.0.2.1").await.assert_status(200);
 }
+
+#[tokio::test]
+async fn rows_that_never_reached_the_upstream_are_given_back() {
+    // Bound but not listening, so connections are refused and no one else can take the port.
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let url = format!("http://{}", socket.local_addr().unwrap());
+    let gateway = Setup::new(&rows_budget("rows", 5, "")).start(&url).await;
+    for _ in 0..2 {
+        gateway.post("/a").json(&rows(5)).await.assert_problem(502, "upstream_unreachable");
+    }
+}
