@@ -2,17 +2,20 @@
 
 # One row a tool: the program that shows it is there, its Debian packages, and its system service.
 readonly TOOLS='
-cc          gcc,libc6-dev  -
-curl        curl           -
-haproxy     haproxy        haproxy
-initdb      postgresql     postgresql
-nginx       nginx          nginx
-openssl     openssl        -
-redis-sentinel redis-sentinel redis-sentinel
-redis-server redis-server  redis-server
-shellcheck  shellcheck     -
-taskset     util-linux     -
-wrk         wrk            -
+cc            gcc,libc6-dev             -
+chromedriver  chromium,chromium-driver  -
+curl          curl                      -
+eslint        eslint                    -
+haproxy       haproxy                   haproxy
+initdb        postgresql                postgresql
+nginx         nginx                     nginx
+openssl       openssl                   -
+redis-sentinelredis-sentinel            redis-sentinel
+redis-server  redis-server              redis-server
+shellcheck    shellcheck                -
+taskset       util-linux                -
+tsc           node-typescript           -
+wrk           wrk                       -
 '
 
 # Debian keeps servers off an ordinary user's PATH.

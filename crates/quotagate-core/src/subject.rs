@@ -66,6 +66,20 @@ impl<'a> Subject<'a> {
         })
     }
 
+    /// The user whose counter it is, if it is one user's.
+    pub fn user(self) -> Option<&'a str> {
+        self.text(Part::User)
+    }
+
+    /// The id of the key whose counter it is, if it is one key's.
+    pub fn key(self) -> Option<&'a str> {
+        self.text(Part::Key)
+    }
+
+    fn text(self, part: Part) -> Option<&'a str> {
+        str::from_utf8(self.parts().find(|(tag, _)| *tag == part as u8)?.1).ok()
+    }
+
     /// Whether a client can make any number of such subjects without signing in.
     pub(crate) fn is_anonymous(self) -> bool {
         self.0.first().is_some_and(|tag| matches!(tag.to_ascii_lowercase(), b'a' | b'i'))

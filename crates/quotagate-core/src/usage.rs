@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use serde::Serialize;
 
 use crate::plan::{Claim, Mode, Party, Plan};
-use crate::policy::{Per, Policy, WhenSpent};
-use crate::subject::{Part, SubjectBytes, write_address};
+use crate::policy::{Budget, Per, Policy, WhenSpent};
+use crate::subject::{Part, Subject, SubjectBytes, write_address};
 use crate::time::{SECOND, whole_seconds};
 
 /// How one counter stands.
@@ -28,6 +28,21 @@ pub struct Standing {
     pub reset_seconds: u64,
     /// Whether the budget only records what it would refuse.
     pub shadow: bool,
+}
+
+impl Standing {
+    pub(crate) fn of(budget: &Budget, subject: Subject, claim: &Claim) -> Self {
+        Self {
+            budget: budget.name.clone(),
+            counter: subject.to_string(),
+            limit: claim.limit,
+            used: claim.used,
+            remaining: claim.remaining(),
+            window_seconds: (budget.window / SECOND).unsigned_abs(),
+            reset_seconds: whole_seconds(claim.reset),
+            shadow: budget.when_spent == WhenSpent::Shadow,
+        }
+    }
 }
 
 /// Whose counters to clear.
@@ -58,19 +73,7 @@ impl Policy {
 
     /// The figures of a plan that has been through a store.
     pub fn standings(&self, plan: &Plan) -> Vec<Standing> {
-        let standing = |claim: &Claim| {
-            let budget = self.budget_of(claim);
-            Standing {
-                budget: budget.name.clone(),
-                counter: plan.subject(claim).to_string(),
-                limit: claim.limit,
-                used: claim.used,
-                remaining: claim.remaining(),
-                window_seconds: (budget.window / SECOND).unsigned_abs(),
-                reset_seconds: whole_seconds(claim.reset),
-                shadow: budget.when_spent == WhenSpent::Shadow,
-            }
-        };
+        let standing = |claim| Standing::of(self.budget_of(claim), plan.subject(claim), claim);
         plan.claims.iter().map(standing).collect()
     }
 

@@ -27,6 +27,7 @@ mod folder;
 mod migrate;
 mod page;
 mod session;
+mod sign_in;
 
 pub use audit::{
     AuditFilter, AuditLog, AuditSettings, Entry, Event, Follower, Format, Kind, Record, RecordWriter,

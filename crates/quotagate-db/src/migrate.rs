@@ -18,6 +18,7 @@ const MIGRATIONS: &[Migration] = &[
         statements: include_str!("../migrations/2.sql"),
         postgres_tuning: include_str!("../migrations/2.postgres.sql"),
     },
+    Migration { statements: include_str!("../migrations/3.sql"), postgres_tuning: "" },
 ];
 
 /// The bytes of "quotagat".

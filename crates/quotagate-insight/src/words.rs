@@ -1,5 +1,5 @@
 //! A policy's settings in plain English. A new setting of a budget or route gets its sentence here, in
-//! [`budget_notes`] or [`route_notes`], and so reaches both `explain` and `docs`.
+//! `budget_notes` or `route_notes`, and so reaches both `explain` and `docs`.
 
 use std::time::Duration;
 
@@ -9,19 +9,19 @@ use quotagate_core::{
 };
 
 /// `1,200`
-pub(crate) fn number(value: u64) -> String {
+pub fn number(value: u64) -> String {
     let digits = value.to_string();
     let groups: Vec<_> = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect();
     groups.join(",")
 }
 
 /// `1 row`, `1,200 rows`
-pub(crate) fn counted(value: u64, noun: &str) -> String {
+pub fn counted(value: u64, noun: &str) -> String {
     format!("{} {noun}{}", number(value), if value == 1 { "" } else { "s" })
 }
 
 /// `a, b and c`
-pub(crate) fn list<T: ToString>(items: impl IntoIterator<Item = T>, conjunction: &str) -> String {
+pub fn list<T: ToString>(items: impl IntoIterator<Item = T>, conjunction: &str) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
     match items.split_last() {
         Some((last, others)) if !others.is_empty() => format!("{} {conjunction} {last}", others.join(", ")),
@@ -69,7 +69,7 @@ pub(crate) fn period(budget: &Budget) -> String {
 }
 
 /// `600 per minute`, `5 at a time`
-pub(crate) fn rate(budget: &Budget, figure: u64) -> String {
+pub fn rate(budget: &Budget, figure: u64) -> String {
     let unit = match budget.cost {
         Cost::Units(1) => None,
         Cost::Units(_) | Cost::ResponseHeader(_) => Some("unit"),

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use quotagate_core::{
-    Backend, Claim, Counters, CountersUsage, Facts, Micros, Mode, Now, Party, Plan, Policy, Standing, Whose,
+    Backend, Budget, Claim, Counters, CountersUsage, Facts, Micros, Mode, Now, Party, Plan, Policy, Standing,
+    Subject, Whose,
 };
 
 use crate::clock::Clock;
@@ -201,6 +202,17 @@ impl Limiter {
     /// Frees expired counters, a part at a time. Call it every second.
     pub fn tidy(&self) {
         self.0.counters.sweep_some(self.now());
+    }
+
+    /// The counters in this node's memory that are nearest their limits: see [`Counters::fullest`]. This
+    /// blocks the calling thread while it reads them all.
+    pub fn fullest<'p>(
+        &self,
+        policy: &'p Policy,
+        most: usize,
+        figure: impl Fn(&Budget, Subject) -> u64,
+    ) -> Vec<(&'p Budget, Vec<u8>, Standing)> {
+        self.0.counters.fullest(policy, self.now(), most, figure)
     }
 
     /// How full the counters are.

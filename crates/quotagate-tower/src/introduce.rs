@@ -27,6 +27,7 @@ impl Visit<'_> {
         remove_fields(headers, |name, value| {
             is_gateway_field(name.as_str()) || (has_keys && credentials::key_in(name, value).is_some())
         });
+        self.gate.own.remove_cookies(headers);
         if !self.policy.identity().is_empty() {
             self.remove_other_callers(self.policy.identity(), headers);
         }

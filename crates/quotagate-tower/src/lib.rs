@@ -34,5 +34,6 @@ pub use decide::Ruling;
 pub use gate::{Admission, Gate};
 pub use identify::{Caller, Profile, check_identity};
 pub use introduce::is_gateway_field;
-pub use own::Pages;
+pub use own::{PAGE_COOKIES, Pages};
+pub use record::{BudgetTraffic, Traffic, TrafficMeter};
 pub use visit::Visit;

@@ -40,6 +40,10 @@ async fn the_application_may_name_the_caller_itself() {
 struct Echo;
 
 impl Pages for Echo {
+    fn has(&self, _path: &str) -> bool {
+        true
+    }
+
     fn answer(&self, request: Request<Bytes>) -> Pin<Box<dyn Future<Output = Response<Bytes>> + Send + '_>> {
         Box::pin(async { Response::new(request.into_body()) })
     }

@@ -4,6 +4,7 @@ mod admin;
 mod cli;
 mod gateway;
 mod logging;
+mod pages;
 mod policy_files;
 mod proxy;
 mod server;

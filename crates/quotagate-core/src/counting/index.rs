@@ -4,7 +4,7 @@
 //! never removed one by one, so linear probing over one array is all that is needed.
 
 /// A slot is 8 bits of the hash above the row's position plus one, or 0 if it is free.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Index {
     slots: Box<[u32]>,
     used: usize,

@@ -2,6 +2,7 @@
 
 mod calendar;
 mod counter;
+mod fullest;
 mod index;
 mod ledger;
 mod saved;

@@ -40,7 +40,7 @@ impl<'a> Row<'a> {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Shard {
     hasher: SipHasher13,
     index: Index,

@@ -86,6 +86,15 @@ impl NewKey {
     pub fn for_user(user: impl Into<String>) -> Self {
         Self { user: user.into(), ..Self::default() }
     }
+
+    /// Checks what its fields hold.
+    pub fn check(&self) -> crate::Result<()> {
+        fields::id("user", &self.user)?;
+        fields::text("name", &self.name)?;
+        fields::figure("limit", self.limit)?;
+        self.item.iter().try_for_each(|item| fields::id("item", item))?;
+        fields::words("scopes", self.scopes.clone()).map(drop)
+    }
 }
 
 /// Changes to a key. An absent field stays as it is.

@@ -139,12 +139,7 @@ impl Directory {
 }
 
 fn new_row(id: String, new: NewKey, secret: &str, now: Timestamp) -> Result<KeyRow> {
-    fields::id("user", &new.user)?;
-    fields::text("name", &new.name)?;
-    fields::figure("limit", new.limit)?;
-    if let Some(item) = &new.item {
-        fields::id("item", item)?;
-    }
+    new.check()?;
     let key = Key {
         id,
         user: new.user,

@@ -91,6 +91,12 @@ impl Memory {
         self.users.read(self.hasher.hash_one(id), |(_, user)| user.id == id, |(_, user)| Arc::clone(user))
     }
 
+    pub(super) fn key_limit(&self, id: &str) -> Option<u64> {
+        let index = self.index.lock();
+        let at = index.by_id.find(self.hasher.hash_one(id), |&at| index.keys[at].caller.key_id() == id)?;
+        index.keys[*at].caller.key_limit()
+    }
+
     pub(super) fn put_user(&self, seq: i64, user: User) {
         let mut index = self.index.lock();
         let user = Arc::new(user);

@@ -52,6 +52,11 @@ impl Directory {
         self.0.memory.authenticate(&secret::digest(secret), now_ms)
     }
 
+    /// A key's own figure, with no query.
+    pub fn key_limit(&self, id: &str) -> Option<u64> {
+        self.0.memory.key_limit(id)
+    }
+
     /// The roles, organisation and figures of a user, with no query. `None` if they were never set.
     pub fn user(&self, id: &str) -> Option<Arc<User>> {
         self.0.memory.user(id)

@@ -3,6 +3,8 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
+use crate::chart::Timeline;
+
 use super::gaps::Gap;
 use super::log::Skipped;
 use super::suggest::Suggestion;
@@ -85,13 +87,4 @@ pub(super) struct Comparison {
     pub(super) losers: Vec<CallerRow>,
     /// Callers who are refused less.
     pub(super) gainers: Vec<CallerRow>,
-}
-
-/// Requests and refusals in equal steps of time.
-#[derive(Debug, Serialize)]
-pub(super) struct Timeline {
-    pub(super) start: Timestamp,
-    pub(super) step_seconds: i64,
-    pub(super) requests: Vec<u64>,
-    pub(super) refused: Vec<u64>,
 }

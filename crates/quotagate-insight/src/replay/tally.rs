@@ -10,9 +10,10 @@ use quotagate_core::{Budget, Micros, Plan, Policy, SECOND, WhenSpent, Who};
 
 use super::event::{Event, Source};
 use super::log::Contents;
-use super::report::{BudgetRow, CallerRow, Changes, Comparison, Report, Timeline};
+use super::report::{BudgetRow, CallerRow, Changes, Comparison, Report};
 use super::simulation::{Simulation, passes};
 use super::suggest::Suggestion;
+use crate::chart::Timeline;
 use crate::words;
 
 const MOST_STEPS: i64 = 120;

@@ -26,10 +26,14 @@ fn could_be(pair: &[u8], names: &[String]) -> bool {
     })
 }
 
-fn line_of(headers: &HeaderMap, wanted: impl Fn(&[u8]) -> bool) -> Option<HeaderValue> {
+#[inline]
+pub(crate) fn pairs(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     let pairs = headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|&c| c == b';'));
-    let pairs: Vec<_> =
-        pairs.map(<[u8]>::trim_ascii).filter(|pair| !pair.is_empty() && wanted(pair)).collect();
+    pairs.map(<[u8]>::trim_ascii).filter(|pair| !pair.is_empty())
+}
+
+fn line_of(headers: &HeaderMap, wanted: impl Fn(&[u8]) -> bool) -> Option<HeaderValue> {
+    let pairs: Vec<_> = pairs(headers).filter(|pair| wanted(pair)).collect();
     HeaderValue::try_from(pairs.join(&b"; "[..])).ok().filter(|line| !line.is_empty())
 }
 
@@ -40,9 +44,13 @@ pub(super) fn select(headers: &HeaderMap, names: &[String]) -> Option<HeaderValu
 
 pub(crate) fn remove(headers: &mut HeaderMap, names: &[String]) {
     if select(headers, names).is_some() {
-        match line_of(headers, |pair| !could_be(pair, names)) {
-            Some(others) => headers.insert(COOKIE, others),
-            None => headers.remove(COOKIE),
-        };
+        keep(headers, |pair| !could_be(pair, names));
     }
+}
+
+pub(crate) fn keep(headers: &mut HeaderMap, wanted: impl Fn(&[u8]) -> bool) {
+    match line_of(headers, wanted) {
+        Some(kept) => headers.insert(COOKIE, kept),
+        None => headers.remove(COOKIE),
+    };
 }

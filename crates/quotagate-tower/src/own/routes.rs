@@ -115,7 +115,13 @@ impl Visit<'_> {
     where
         B: Body<Error: Into<Box<dyn std::error::Error + Send + Sync>>>,
     {
-        let pages = self.gate.own.pages.as_ref().ok_or_else(not_found)?;
+        let pages = self
+            .gate
+            .own
+            .pages
+            .as_ref()
+            .filter(|pages| pages.has(request.uri().path()))
+            .ok_or_else(not_found)?;
         let (mut head, body) = request.into_parts();
         let body = match tokio::time::timeout(PAGE_BODY_TIMEOUT, Limited::new(body, MAX_PAGE_BODY).collect())
             .await

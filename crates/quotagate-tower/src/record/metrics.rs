@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
@@ -9,7 +10,11 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, NoLabelSet};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
+use quotagate_core::{Plan, Policy};
 use thread_local::ThreadLocal;
+
+use super::traffic::{BudgetTraffic, Tally, Traffic};
+use crate::gate::Gate;
 
 /// What the gate did with a request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -42,6 +47,22 @@ struct Counts {
     buckets: [AtomicU64; BOUNDS_US.len() + 1],
     /// Refusals by budget, and what shadow budgets would have refused.
     refusals: [Mutex<BTreeMap<String, u64>>; 2],
+    by_budget: Mutex<Tally>,
+}
+
+/// Reads a gate's running totals.
+pub struct TrafficMeter(Arc<Metrics>);
+
+impl TrafficMeter {
+    /// Follows this gate's requests.
+    pub fn of(gate: &Gate) -> Self {
+        Self(Arc::clone(&gate.recorder.metrics))
+    }
+
+    /// The totals as they are now.
+    pub fn read(&self) -> Traffic {
+        self.0.traffic()
+    }
 }
 
 /// Only its own thread writes a count, so this needs no locked instruction.
@@ -58,6 +79,29 @@ impl Metrics {
         add(&counts.requests[outcome as usize][class], 1);
         add(&counts.buckets[BOUNDS_US.iter().take_while(|&&bound| bound < duration_us).count()], 1);
         add(&counts.total_us, duration_us);
+    }
+
+    #[inline]
+    pub(super) fn count_budgets(&self, policy: &Arc<Policy>, plan: &Plan) {
+        self.0.get_or_default().by_budget.lock().count(policy, plan);
+    }
+
+    fn traffic(&self) -> Traffic {
+        let mut traffic = Traffic::default();
+        for counts in &self.0 {
+            let of = |classes: &[AtomicU64]| classes.iter().map(|count| count.load(Relaxed)).sum::<u64>();
+            traffic.all.refused += of(&counts.requests[Outcome::Refused as usize]);
+            traffic.all.requests += of(counts.requests.as_flattened());
+            let mut add = |totals: &BTreeMap<String, u64>, field: fn(&mut BudgetTraffic) -> &mut u64| {
+                for (budget, count) in totals {
+                    *field(traffic.budgets.entry(budget.clone()).or_default()) += count;
+                }
+            };
+            add(&counts.refusals[0].lock(), |budget| &mut budget.refused);
+            add(&counts.refusals[1].lock(), |budget| &mut budget.would_refuse);
+            add(counts.by_budget.lock().totals(), |budget| &mut budget.requests);
+        }
+        traffic
     }
 
     pub(super) fn count_refusal(&self, budget: &str, shadow: bool) {
@@ -84,19 +128,19 @@ impl Metrics {
         Ok(())
     }
 
-    fn encode_refusals(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
+    fn encode_budgets(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
+        let budgets = self.traffic().budgets;
         let kinds = [
+            ("budget_requests", "Requests that a budget applied to."),
             ("refusals", "Requests that a budget refused."),
             ("shadow_refusals", "Requests that passed, and that a shadow budget would have refused."),
         ];
         for (kind, (name, help)) in kinds.into_iter().enumerate() {
-            let mut totals = BTreeMap::<String, u64>::new();
-            for (budget, count) in self.0.iter().flat_map(|counts| counts.refusals[kind].lock().clone()) {
-                *totals.entry(budget).or_default() += count;
-            }
             let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
-            for (budget, total) in totals {
-                ConstCounter::new(total).encode(family.encode_family(&[("budget", budget)])?)?;
+            for (budget, totals) in &budgets {
+                if let total @ 1.. = [totals.requests, totals.refused, totals.would_refuse][kind] {
+                    ConstCounter::new(total).encode(family.encode_family(&[("budget", budget.as_str())])?)?;
+                }
             }
         }
         Ok(())
@@ -119,7 +163,7 @@ impl Metrics {
 impl Collector for Metrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         self.encode_requests(&mut encoder)?;
-        self.encode_refusals(&mut encoder)?;
+        self.encode_budgets(&mut encoder)?;
         self.encode_durations(&mut encoder)
     }
 }

@@ -1,6 +1,7 @@
 //! What a request leaves behind: one audit record, and its part in the metrics.
 
 mod metrics;
+mod traffic;
 
 use std::sync::Arc;
 
@@ -10,6 +11,8 @@ use smallvec::SmallVec;
 
 use self::metrics::Metrics;
 pub(crate) use self::metrics::Outcome;
+pub use self::metrics::TrafficMeter;
+pub use self::traffic::{BudgetTraffic, Traffic};
 use crate::identify::credentials::KEY_PREFIX;
 use crate::visit::Visit;
 
@@ -74,9 +77,10 @@ fn without_keys(path: &str) -> String {
 impl Visit<'_> {
     #[inline]
     pub(crate) fn note_refusals(&mut self, plan: &Plan) {
+        let metrics = &self.gate.recorder.metrics;
+        metrics.count_budgets(&self.policy, plan);
         let Some(blamed) = plan.blamed() else { return };
         self.trace.blamed = Some(blamed.budget);
-        let metrics = &self.gate.recorder.metrics;
         if plan.verdict() != Verdict::Pass {
             self.trace.outcome = Outcome::Refused;
             return metrics.count_refusal(&self.policy.budget_of(blamed).name, false);

@@ -64,13 +64,15 @@ impl Token {
 
     pub(super) fn is_in(&self, headers: &HeaderMap) -> bool {
         let sent = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        sent.is_some_and(|(scheme, token)| {
-            scheme.eq_ignore_ascii_case("bearer") && token.trim().as_bytes().ct_eq(self.0.as_bytes()).into()
-        })
+        sent.is_some_and(|(scheme, token)| scheme.eq_ignore_ascii_case("bearer") && self.is(token))
+    }
+
+    pub(crate) fn is(&self, sent: &str) -> bool {
+        sent.trim().as_bytes().ct_eq(self.0.as_bytes()).into()
     }
 }
 
-pub(super) fn random() -> Result<u128, getrandom::Error> {
+pub(crate) fn random() -> Result<u128, getrandom::Error> {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).map(|()| u128::from_le_bytes(bytes))
 }

@@ -39,9 +39,25 @@ pub(crate) struct Arrivals {
 
 impl Admin {
     /// Writes this node's waiting records, so that a reader sees what has just happened.
-    async fn catch_up(&self) {
+    pub(crate) async fn catch_up(&self) {
         // The log reports a failure itself, and what is stored can still be read.
         drop(tokio::time::timeout(Duration::from_secs(1), self.storage.audit.flush()).await);
+    }
+
+    pub(crate) async fn export_audit(&self, filter: &AuditFilter, format: Format) -> Result<Response> {
+        self.catch_up().await;
+        let mut batches = Box::pin(self.storage.audit.export(filter)?.fuse());
+        // The first batch is read before the head is sent, so that its failure can be a problem.
+        let first = batches.try_next().await?.unwrap_or_default();
+        let mut writer = RecordWriter::new(format);
+        let text = stream::iter([Ok(first)]).chain(batches).map(move |records| {
+            let mut text = Vec::new();
+            writer.write(&records?, &mut text)?;
+            Ok::<_, BoxError>(text)
+        });
+        let content_type =
+            if format == Format::Csv { "text/csv; charset=utf-8" } else { "application/jsonl" };
+        Ok(([(CONTENT_TYPE, content_type)], axum::body::Body::from_stream(text)).into_response())
     }
 }
 
@@ -66,19 +82,7 @@ pub(super) async fn export_audit(
     admin: State,
     Query(filter, export): Query<AuditFilter, Export>,
 ) -> Result<Response> {
-    admin.catch_up().await;
-    let mut batches = Box::pin(admin.storage.audit.export(&filter)?.fuse());
-    // The first batch is read before the head is sent, so that its failure can be a problem.
-    let first = batches.try_next().await?.unwrap_or_default();
-    let format = export.format.unwrap_or_default();
-    let mut writer = RecordWriter::new(format);
-    let text = stream::iter([Ok(first)]).chain(batches).map(move |records| {
-        let mut text = Vec::new();
-        writer.write(&records?, &mut text)?;
-        Ok::<_, BoxError>(text)
-    });
-    let content_type = if format == Format::Csv { "text/csv; charset=utf-8" } else { "application/jsonl" };
-    Ok(([(CONTENT_TYPE, content_type)], axum::body::Body::from_stream(text)).into_response())
+    admin.export_audit(&filter, export.format.unwrap_or_default()).await
 }
 
 /// Follow the audit log

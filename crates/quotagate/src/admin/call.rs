@@ -1,4 +1,4 @@
-//! One admin request, as the audit log records it.
+//! One request to the admin API or a page, as the audit log records it.
 
 use std::net::IpAddr;
 
@@ -7,10 +7,10 @@ use jiff::Timestamp;
 use quotagate_db::{Entry, Event};
 
 #[derive(Clone)]
-pub(super) struct Call {
+pub(crate) struct Call {
     pub(super) id: String,
-    pub(super) address: IpAddr,
-    pub(super) time: Timestamp,
+    pub(crate) address: Option<IpAddr>,
+    pub(crate) time: Timestamp,
     method: Method,
     path: String,
 }
@@ -19,6 +19,10 @@ impl Call {
     pub(super) fn new<B>(request: &Request<B>, address: IpAddr) -> Self {
         let random = super::access::random().unwrap_or_default().to_le_bytes();
         let id = uuid::Builder::from_random_bytes(random).into_uuid().to_string();
+        Self::with_id(id, request, Some(address))
+    }
+
+    pub(crate) fn with_id<B>(id: String, request: &Request<B>, address: Option<IpAddr>) -> Self {
         let (method, path) = (request.method().clone(), request.uri().path().into());
         Self { id, address, time: Timestamp::now(), method, path }
     }
@@ -32,7 +36,7 @@ impl Call {
             method: self.method.as_str(),
             path: &self.path,
             status: status.as_u16(),
-            address: Some(self.address),
+            address: self.address,
             duration_us: Timestamp::now().duration_since(self.time).as_micros().try_into().unwrap_or(0),
             ..Entry::default()
         }

@@ -11,32 +11,44 @@ use quotagate_core::Problem;
 use quotagate_db::Error;
 
 #[derive(Debug)]
-pub(super) struct Failure(Box<Problem>);
+pub(crate) struct Failure(Box<Problem>);
 
 impl Failure {
-    pub(super) fn new(status: StatusCode, code: &'static str, detail: impl Into<Cow<'static, str>>) -> Self {
+    pub(crate) fn new(status: StatusCode, code: &'static str, detail: impl Into<Cow<'static, str>>) -> Self {
         Problem::new(status, code, detail).into()
     }
 
     /// `fault` follows the field's name, as in "must not be empty".
-    pub(super) fn invalid(field: &str, fault: impl Display) -> Self {
+    pub(crate) fn invalid(field: &str, fault: impl Display) -> Self {
         Problem::bad_request(format!("`{field}` {fault}")).with("field", field).into()
     }
 
-    pub(super) fn not_found(detail: impl Into<Cow<'static, str>>) -> Self {
+    pub(crate) fn not_found(detail: impl Into<Cow<'static, str>>) -> Self {
         Self::new(StatusCode::NOT_FOUND, "not_found", detail)
     }
 
-    pub(super) fn unavailable(detail: String) -> Self {
+    pub(crate) fn unavailable(detail: String) -> Self {
         let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "database_unavailable", detail);
         problem.with_header(RETRY_AFTER, HeaderValue::from_static("5")).into()
     }
 
-    pub(super) fn internal(error: impl Display) -> Self {
+    pub(crate) fn problem(&self) -> &Problem {
+        &self.0
+    }
+
+    pub(crate) fn internal(error: impl Display) -> Self {
         tracing::error!(%error, "an admin request failed");
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", error.to_string())
     }
 }
+
+impl Display for Failure {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.detail.fmt(out)
+    }
+}
+
+impl std::error::Error for Failure {}
 
 impl From<Problem> for Failure {
     fn from(problem: Problem) -> Self {

@@ -32,8 +32,20 @@ pub(super) struct Rotation {
 
 impl Admin {
     /// `max_per_user` holds only for keys that users make themselves.
-    fn key_caps(&self) -> KeyCaps {
+    pub(crate) fn key_caps(&self) -> KeyCaps {
         KeyCaps { max_per_item: self.limiter.policy().key_caps().0, max_per_user: None }
+    }
+
+    pub(crate) async fn create_key(&self, call: &Call, new: NewKey, caps: KeyCaps) -> Result<IssuedKey> {
+        let issued = self.storage.directory.create_key(new, caps, call.time).await?;
+        self.record_key(call, StatusCode::CREATED, "key.create", &issued.key);
+        Ok(issued)
+    }
+
+    pub(crate) async fn revoke_key(&self, call: &Call, id: &str) -> Result<Key> {
+        let key = self.storage.directory.revoke_key(id, call.time).await?;
+        self.record_key(call, StatusCode::OK, "key.revoke", &key);
+        Ok(key)
     }
 
     fn record_key(&self, call: &Call, status: StatusCode, action: &str, key: &Key) {
@@ -53,9 +65,7 @@ pub(super) async fn create_key(
     call: Extension<Call>,
     Body(new): Body<NewKey>,
 ) -> Result<(StatusCode, Json<IssuedKey>)> {
-    let issued = admin.storage.directory.create_key(new, admin.key_caps(), call.time).await?;
-    admin.record_key(&call, StatusCode::CREATED, "key.create", &issued.key);
-    Ok((StatusCode::CREATED, Json(issued)))
+    Ok((StatusCode::CREATED, Json(admin.create_key(&call, new, admin.key_caps()).await?)))
 }
 
 /// Make many keys
@@ -117,9 +127,7 @@ pub(super) async fn revoke_key(
     call: Extension<Call>,
     Segment(id): Segment,
 ) -> Result<Json<Key>> {
-    let key = admin.storage.directory.revoke_key(&id, call.time).await?;
-    admin.record_key(&call, StatusCode::OK, "key.revoke", &key);
-    Ok(Json(key))
+    Ok(Json(admin.revoke_key(&call, &id).await?))
 }
 
 /// Give a key a new secret

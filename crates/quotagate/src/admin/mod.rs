@@ -9,6 +9,7 @@ mod call;
 mod failure;
 mod input;
 mod keys;
+mod links;
 mod monitoring;
 mod openapi;
 mod port;
@@ -22,14 +23,18 @@ use axum::routing::{get, post};
 use http::StatusCode;
 use prometheus_client::registry::Registry;
 use quotagate_limiter::Limiter;
+use quotagate_tower::{Gate, TrafficMeter};
 use tokio_util::task::TaskTracker;
 
-pub(crate) use self::access::{Token, running_url};
+pub(crate) use self::access::{Token, random, running_url};
 pub(crate) use self::audit::Arrivals;
-use self::failure::Failure;
-pub(crate) use self::port::AdminPort;
-pub(crate) use self::usage::whose;
+pub(crate) use self::call::Call;
+pub(crate) use self::failure::Failure;
+pub(crate) use self::links::{Link, NewAccountLink, NewConsoleLink, origin_of};
+pub(crate) use self::port::{AdminPort, reachable};
+pub(crate) use self::usage::{Holder, whose};
 use crate::gateway::Storage;
+use crate::pages::Pages;
 
 /// The parts of a gateway that the API works on.
 pub(crate) struct Admin {
@@ -39,15 +44,35 @@ pub(crate) struct Admin {
     pub(crate) connections: TaskTracker,
     /// What other parts count as it happens.
     pub(crate) metrics: Registry,
+    pub(crate) token: Token,
+    pub(crate) pages: Pages,
+    /// The admin port's connections, and the changes and pages that are under way.
+    pub(crate) work: TaskTracker,
+}
+
+impl Admin {
+    pub(crate) async fn new(
+        limiter: Limiter,
+        storage: Storage,
+        gate: &Gate,
+        connections: TaskTracker,
+        token: Option<Token>,
+    ) -> anyhow::Result<Arc<Self>> {
+        let mut metrics = Registry::with_prefix("quotagate");
+        gate.register(&mut metrics);
+        let token = Token::settle(token, &storage.folder)?;
+        let pages = Pages::start(&limiter, &storage, TrafficMeter::of(gate), &token).await?;
+        Ok(Arc::new(Self { limiter, storage, connections, metrics, token, pages, work: TaskTracker::new() }))
+    }
 }
 
 type State = axum::extract::State<Arc<Admin>>;
-type Result<T> = std::result::Result<T, Failure>;
+pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
-/// All other paths need the token.
+/// All other paths but the console's need the token.
 const OPEN_PATHS: [&str; 2] = ["/healthz", "/openapi.json"];
 
-fn routes(admin: Admin) -> Router {
+fn routes(admin: Arc<Admin>) -> Router {
     Router::new()
         .route("/v1/keys", get(keys::list_keys).post(keys::create_key))
         .route("/v1/keys/bulk", post(keys::create_keys))
@@ -55,6 +80,8 @@ fn routes(admin: Admin) -> Router {
         .route("/v1/keys/{id}/rotate", post(keys::rotate_key))
         .route("/v1/users", get(users::list_users))
         .route("/v1/users/{user}", get(users::get_user).patch(users::set_user))
+        .route("/v1/users/{user}/link", post(links::link_account))
+        .route("/v1/console/link", post(links::link_console))
         .route("/v1/usage", get(usage::get_usage))
         .route("/v1/reset", post(usage::reset_counts))
         .route("/v1/audit", get(audit::search_audit))
@@ -68,5 +95,5 @@ fn routes(admin: Admin) -> Router {
             let detail = "This path does not take this method; see the Allow header.";
             Failure::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", detail)
         })
-        .with_state(Arc::new(admin))
+        .with_state(admin)
 }

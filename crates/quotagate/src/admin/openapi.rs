@@ -4,7 +4,7 @@ use axum::Json;
 use serde_json::{Value, json};
 use utoipa::{OpenApi, ToSchema};
 
-use super::{audit, keys, monitoring, usage, users};
+use super::{audit, keys, links, monitoring, usage, users};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -20,6 +20,8 @@ use super::{audit, keys, monitoring, usage, users};
         users::list_users,
         users::get_user,
         users::set_user,
+        links::link_account,
+        links::link_console,
         usage::get_usage,
         usage::reset_counts,
         audit::search_audit,

@@ -16,60 +16,60 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body as _, Incoming};
 use quotagate_core::Problem;
 use quotagate_limiter::warn_rarely;
-use tokio_util::task::TaskTracker;
 use tower_service::Service;
 
 use super::call::Call;
-use super::{Admin, Failure, OPEN_PATHS, Result, Token, access, routes};
+use super::{Admin, Failure, OPEN_PATHS, Result, access, routes};
+use crate::pages::{self, Site};
 use crate::server::{Handler, Server, bind};
 
 const MAX_BODY: usize = 8 << 20;
+const MAX_FORM: usize = 256 << 10;
 
 /// The admin API, listening.
 pub(crate) struct AdminPort {
     pub(crate) url: String,
-    /// Its connections, and the changes that are under way.
-    work: TaskTracker,
+    pub(crate) admin: Arc<Admin>,
     _published: File,
 }
 
 impl Admin {
     pub(crate) fn listen(
-        self,
+        self: Arc<Self>,
         server: &Server,
         address: SocketAddr,
-        token: Option<Token>,
         body_timeout: Duration,
     ) -> anyhow::Result<AdminPort> {
         let listener = bind(address).with_context(|| format!("cannot listen on {address}"))?;
         let bound = listener.local_addr()?;
-        let local = match bound.ip() {
-            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (Ipv4Addr::LOCALHOST, bound.port()).into(),
-            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (Ipv6Addr::LOCALHOST, bound.port()).into(),
-            _ => bound,
-        };
-        let token = Token::settle(token, &self.storage.folder)?;
-        let _published = access::publish_url(&self.storage.folder, &format!("http://{local}"))?;
-        let work = TaskTracker::new();
-        let front = Front { routes: routes(self), token, body_timeout, work: work.clone() };
-        server.listen_here(listener, front, work.clone());
-        Ok(AdminPort { url: format!("http://{bound}"), work, _published })
+        let _published = access::publish_url(&self.storage.folder, &format!("http://{}", reachable(bound)))?;
+        let front = Front { routes: routes(Arc::clone(&self)), admin: Arc::clone(&self), body_timeout };
+        server.listen_here(listener, front, self.work.clone());
+        Ok(AdminPort { url: format!("http://{bound}"), admin: self, _published })
+    }
+}
+
+/// Where a program on this machine reaches a port that is bound to this address.
+pub(crate) fn reachable(bound: SocketAddr) -> SocketAddr {
+    match bound.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (Ipv4Addr::LOCALHOST, bound.port()).into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (Ipv6Addr::LOCALHOST, bound.port()).into(),
+        _ => bound,
     }
 }
 
 impl AdminPort {
     /// Waits for the calls under way, once the server drains.
     pub(crate) async fn drain(&self) {
-        self.work.close();
-        self.work.wait().await;
+        self.admin.work.close();
+        self.admin.work.wait().await;
     }
 }
 
 struct Front {
     routes: Router,
-    token: Token,
+    admin: Arc<Admin>,
     body_timeout: Duration,
-    work: TaskTracker,
 }
 
 impl Handler for Front {
@@ -103,12 +103,20 @@ impl Handler for Front {
 impl Front {
     async fn answer(&self, call: Call, request: Request<Incoming>) -> Result<Response> {
         let (mut head, body) = request.into_parts();
+        if Site::Console.has(head.uri.path()) {
+            let request = Request::from_parts(head, self.read(body, MAX_FORM).await?);
+            let answering = pages::answer(Arc::clone(&self.admin), Site::Console, call, request);
+            return Ok(self.admin.work.spawn(answering).await?);
+        }
         let body = if OPEN_PATHS.contains(&head.uri.path()) {
             Bytes::new()
-        } else if self.token.is_in(&head.headers) {
-            self.read(body).await?
+        } else if self.admin.token.is_in(&head.headers) {
+            self.read(body, MAX_BODY).await?
         } else {
-            warn_rarely!(address = %call.address, "an admin request lacked the right token");
+            warn_rarely!(
+                address = call.address.map(tracing::field::display),
+                "an admin request lacked the right token"
+            );
             let detail = "Send the admin token as `Authorization: Bearer TOKEN`.";
             let problem = Problem::new(StatusCode::UNAUTHORIZED, "unauthorized", detail);
             return Err(problem.with_header(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")).into());
@@ -118,17 +126,22 @@ impl Front {
         let is_change = !head.method.is_safe();
         let answering = self.routes.clone().call(Request::from_parts(head, Body::empty()));
         // A change runs to its end, and so to its audit record, even if the caller hangs up.
-        let Ok(response) = if is_change { self.work.spawn(answering).await? } else { answering.await };
+        let Ok(response) = if is_change { self.admin.work.spawn(answering).await? } else { answering.await };
         Ok(response)
     }
 
-    async fn read(&self, body: Incoming) -> Result<Bytes> {
-        let too_large =
-            || Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", "The body is over 8 MiB.");
-        if body.size_hint().lower() > MAX_BODY as u64 {
+    async fn read(&self, body: Incoming, most: usize) -> Result<Bytes> {
+        let too_large = || {
+            Failure::new(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                "body_too_large",
+                format!("The body is over {:.0}.", bytesize::ByteSize(most as u64)),
+            )
+        };
+        if body.size_hint().lower() > most as u64 {
             return Err(too_large());
         }
-        match tokio::time::timeout(self.body_timeout, Limited::new(body, MAX_BODY).collect()).await {
+        match tokio::time::timeout(self.body_timeout, Limited::new(body, most).collect()).await {
             Ok(Ok(body)) => Ok(body.to_bytes()),
             Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
             Ok(Err(_)) => Err(Problem::bad_request("The body broke off.").into()),

@@ -14,6 +14,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::call::Call;
 use super::input::{Body, Query};
 use super::{Admin, Failure, Result, State};
+use crate::pages::Grant;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -50,9 +51,10 @@ pub(super) struct Clearing {
 }
 
 /// A user as the database knows them, perhaps holding one of their keys.
-struct Holder<'a> {
-    user: &'a User,
-    key: Option<&'a Key>,
+pub(crate) struct Holder<'a> {
+    pub(crate) user: &'a User,
+    /// Its id and its own figure.
+    pub(crate) key: Option<(&'a str, Option<u64>)>,
 }
 
 impl Caller for Holder<'_> {
@@ -61,7 +63,7 @@ impl Caller for Holder<'_> {
     }
 
     fn key(&self) -> Option<&str> {
-        self.key.map(|key| key.id.as_str())
+        self.key.map(|(id, _)| id)
     }
 
     fn org(&self) -> Option<&str> {
@@ -73,7 +75,7 @@ impl Caller for Holder<'_> {
     }
 
     fn key_limit(&self) -> Option<u64> {
-        self.key?.limit
+        self.key?.1
     }
 
     fn negotiated_limit(&self, budget: &str) -> Option<u64> {
@@ -89,7 +91,12 @@ impl Caller for Holder<'_> {
 pub(super) async fn get_usage(admin: State, Query(subject, _): Query<Subject>) -> Result<Json<Usage>> {
     let (address, item) = (subject.address.map(|address| address.to_canonical()), subject.item.as_deref());
     let counters = match (subject.user, address) {
-        (Some(user), _) => admin.standings_of(user, address, item).await?,
+        (Some(user), _) => {
+            let keys = admin.live_keys(&user).await?;
+            let whose =
+                Grant { user, items: item.into_iter().map(str::to_owned).collect(), ..Grant::default() };
+            admin.standings_of(&whose, &keys, address).await
+        }
         (None, Some(_)) => admin.limiter.standings(Party::Anonymous, address, item).await,
         (None, None) => return Err(Failure::invalid("user", "or `address` is required")),
     };
@@ -97,26 +104,37 @@ pub(super) async fn get_usage(admin: State, Query(subject, _): Query<Subject>) -
 }
 
 impl Admin {
-    async fn standings_of(
+    /// The counters of a user and of these keys, each once.
+    pub(crate) async fn standings_of(
         &self,
-        id: String,
+        whose: &Grant,
+        keys: &[Key],
         address: Option<IpAddr>,
-        item: Option<&str>,
-    ) -> Result<Vec<Standing>> {
-        let keys = self.live_keys(&id).await?;
-        let user = self.storage.directory.user(&id).unwrap_or_else(|| User { id, ..User::default() }.into());
+    ) -> Vec<Standing> {
+        let stored = self.storage.directory.user(&whose.user);
+        let stored =
+            stored.as_deref().cloned().unwrap_or_else(|| User { id: whose.user.clone(), ..User::default() });
+        let signed_in = User {
+            roles: [&stored.roles[..], &whose.roles].concat(),
+            org: stored.org.clone().or_else(|| whose.org.clone()),
+            ..stored.clone()
+        };
         let (mut counters, mut seen) = (Vec::new(), HashSet::new());
         for key in std::iter::once(None).chain(keys.iter().map(Some)) {
-            let (holder, item) =
-                (Holder { user: &user, key }, key.and_then(|key| key.item.as_deref()).or(item));
-            let mut found = self.limiter.standings(Party::SignedIn(&holder), address, item).await;
-            found.retain(|standing| seen.insert((standing.budget.clone(), standing.counter.clone())));
-            counters.append(&mut found);
+            let user = if key.is_some() { &stored } else { &signed_in };
+            let holder = Holder { user, key: key.map(|key| (key.id.as_str(), key.limit)) };
+            let items = key.and_then(|key| key.item.as_ref()).map_or(&whose.items[..], std::slice::from_ref);
+            for at in 0..items.len().max(1) {
+                let item = items.get(at).map(String::as_str);
+                let mut found = self.limiter.standings(Party::SignedIn(&holder), address, item).await;
+                found.retain(|standing| seen.insert((standing.budget.clone(), standing.counter.clone())));
+                counters.append(&mut found);
+            }
         }
-        Ok(counters)
+        counters
     }
 
-    async fn live_keys(&self, user: &str) -> Result<Vec<Key>> {
+    pub(crate) async fn live_keys(&self, user: &str) -> Result<Vec<Key>> {
         let (filter, now) = (KeyFilter { user: Some(user.into()), item: None }, Timestamp::now());
         let (mut keys, mut paging) = (Vec::new(), Paging { cursor: None, limit: Some(1000) });
         loop {
@@ -140,27 +158,36 @@ pub(super) async fn reset_counts(
     call: Extension<Call>,
     Body(clearing): Body<Clearing>,
 ) -> Result<StatusCode> {
-    let (action, target, reset) = match (clearing.user, clearing.address, clearing.all) {
-        (Some(user), None, false) => ("reset.user", user.clone(), Reset::User(user)),
-        (None, Some(address), false) => {
-            ("reset.address", address.to_string(), Reset::Address(address.to_canonical()))
-        }
-        (None, None, true) => ("reset.all", String::new(), Reset::All),
+    let reset = match (clearing.user, clearing.address, clearing.all) {
+        (Some(user), None, false) => Reset::User(user),
+        (None, Some(address), false) => Reset::Address(address.to_canonical()),
+        (None, None, true) => Reset::All,
         _ => return Err(Failure::invalid("user", "or `address` or `all` is required, and only one of them")),
     };
-    let announced = match admin.storage.directory.announce_reset(&reset, call.time).await {
-        Err(error @ Error::Invalid { .. }) => return Err(error.into()),
-        announced => announced,
-    };
-    admin.limiter.reset(whose(&reset)).await;
-    let status = if announced.is_ok() { StatusCode::NO_CONTENT } else { StatusCode::SERVICE_UNAVAILABLE };
-    let user = matches!(reset, Reset::User(_)).then_some(target.as_str());
-    admin.storage.audit.record(Entry { user, ..call.entry(status, action, &target) });
-    announced.map(|()| status).map_err(|error| {
-        Failure::unavailable(format!(
-            "this node's counts are cleared, but other nodes were not told: {error}"
-        ))
-    })
+    admin.reset(&call, reset).await
+}
+
+impl Admin {
+    pub(crate) async fn reset(&self, call: &Call, reset: Reset) -> Result<StatusCode> {
+        let (action, target) = match &reset {
+            Reset::User(user) => ("reset.user", user.clone()),
+            Reset::Address(address) => ("reset.address", address.to_string()),
+            Reset::All => ("reset.all", String::new()),
+        };
+        let announced = match self.storage.directory.announce_reset(&reset, call.time).await {
+            Err(error @ Error::Invalid { .. }) => return Err(error.into()),
+            announced => announced,
+        };
+        self.limiter.reset(whose(&reset)).await;
+        let status = if announced.is_ok() { StatusCode::NO_CONTENT } else { StatusCode::SERVICE_UNAVAILABLE };
+        let user = matches!(reset, Reset::User(_)).then_some(target.as_str());
+        self.storage.audit.record(Entry { user, ..call.entry(status, action, &target) });
+        announced.map(|()| status).map_err(|error| {
+            Failure::unavailable(format!(
+                "this node's counts are cleared, but other nodes were not told: {error}"
+            ))
+        })
+    }
 }
 
 pub(crate) fn whose(reset: &Reset) -> Whose<'_> {

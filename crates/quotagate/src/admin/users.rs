@@ -6,7 +6,7 @@ use quotagate_db::{Entry, Page, Paging, User, UserUpdate};
 
 use super::call::Call;
 use super::input::{Body, Query, Segment};
-use super::{Failure, Result, State};
+use super::{Admin, Failure, Result, State};
 
 /// List users
 #[utoipa::path(get, path = "/v1/users", params(Paging),
@@ -34,15 +34,21 @@ pub(super) async fn set_user(
     Segment(id): Segment,
     Body(update): Body<UserUpdate>,
 ) -> Result<Json<User>> {
-    let policy = admin.limiter.policy();
-    let budgets: Vec<&str> = policy.budgets().iter().map(|budget| budget.name.as_str()).collect();
-    // The figure of a budget that has left the policy can still be removed.
-    let mut set = update.limits.iter().filter_map(|(name, figure)| figure.and(Some(name)));
-    if let Some(name) = set.find(|name| !budgets.contains(&name.as_str())) {
-        let fault = format!("is not a budget; the policy has {}", budgets.join(", "));
-        return Err(Failure::invalid(&format!("limits.{name}"), fault));
+    Ok(Json(admin.set_user(&call, &id, update).await?))
+}
+
+impl Admin {
+    pub(crate) async fn set_user(&self, call: &Call, id: &str, update: UserUpdate) -> Result<User> {
+        let policy = self.limiter.policy();
+        let budgets: Vec<&str> = policy.budgets().iter().map(|budget| budget.name.as_str()).collect();
+        // The figure of a budget that has left the policy can still be removed.
+        let mut set = update.limits.iter().filter_map(|(name, figure)| figure.and(Some(name)));
+        if let Some(name) = set.find(|name| !budgets.contains(&name.as_str())) {
+            let fault = format!("is not a budget; the policy has {}", budgets.join(", "));
+            return Err(Failure::invalid(&format!("limits.{name}"), fault));
+        }
+        let user = self.storage.directory.set_user(id, update, call.time).await?;
+        self.storage.audit.record(Entry { user: Some(id), ..call.entry(StatusCode::OK, "user.set", id) });
+        Ok(user)
     }
-    let user = admin.storage.directory.set_user(&id, update, call.time).await?;
-    admin.storage.audit.record(Entry { user: Some(&id), ..call.entry(StatusCode::OK, "user.set", &id) });
-    Ok(Json(user))
 }

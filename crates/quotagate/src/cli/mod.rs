@@ -7,7 +7,8 @@ mod demo;
 mod docs;
 mod explain;
 mod keys;
-mod moment;
+mod link;
+pub(crate) mod moment;
 mod replay;
 mod serve;
 mod table;
@@ -39,7 +40,7 @@ enum Command {
     Docs(docs::Docs),
     /// Create, list, revoke and rotate API keys
     Keys(Managed<keys::Keys>),
-    /// Set and show users' roles, organisations and negotiated figures
+    /// Set and show users' roles, organisations and negotiated figures, or link to their account page
     Users(Managed<users::Users>),
     /// Show what a user or an address has spent; this spends nothing
     Usage(usage::Usage),
@@ -47,6 +48,8 @@ enum Command {
     Reset(usage::Clear),
     /// Search, export or follow the audit log
     Audit(audit::Audit),
+    /// Print a link that opens the operator console
+    Console(link::Console),
     /// Print the JSON Schema of a policy file, for editors
     Schema,
 }
@@ -88,6 +91,7 @@ pub(crate) fn run() -> ExitCode {
         Command::Usage(usage) => usage.run(),
         Command::Reset(reset) => reset.run(),
         Command::Audit(audit) => audit.run(),
+        Command::Console(console) => console.run(),
         Command::Schema => print(&quotagate_core::json_schema()),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

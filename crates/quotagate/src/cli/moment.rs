@@ -6,7 +6,7 @@ use jiff::tz::TimeZone;
 use quotagate_core::parse_duration;
 
 /// Reads a duration as that long ago.
-pub(super) fn ago(text: &str) -> Result<Timestamp, String> {
+pub(crate) fn ago(text: &str) -> Result<Timestamp, String> {
     parse(text.trim().trim_end_matches(" ago"), Timestamp::checked_sub)
 }
 

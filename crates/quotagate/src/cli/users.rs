@@ -4,7 +4,9 @@ use http::Method;
 use quotagate_db::{User, UserUpdate};
 
 use super::client::Client;
+use super::link::{self, Expiry};
 use super::table::{Row, optional, show};
+use crate::admin::NewAccountLink;
 
 #[derive(clap::Subcommand)]
 pub(super) enum Users {
@@ -27,6 +29,25 @@ pub(super) enum Users {
         /// A negotiated figure; repeat for more. BUDGET=none removes one
         #[arg(long = "limit", value_name = "BUDGET=N", value_parser = parse_figure)]
         limits: Vec<(String, Option<u64>)>,
+    },
+    /// Print a short-lived link to a user's account page
+    Link {
+        /// The application's id for the user
+        user: String,
+        /// A scope that they may give their keys; repeat for more [default: none]
+        #[arg(long = "scope", value_name = "SCOPE", value_delimiter = ',')]
+        scopes: Vec<String>,
+        /// An item that they may tie their keys to; repeat for more [default: none]
+        #[arg(long = "item", value_name = "ITEM")]
+        items: Vec<String>,
+        /// A role that the application's own sign-in gives them, so that the page shows their figures
+        #[arg(long = "role", value_name = "ROLE", value_delimiter = ',')]
+        roles: Vec<String>,
+        /// Likewise their organisation
+        #[arg(long)]
+        org: Option<String>,
+        #[command(flatten)]
+        expiry: Expiry,
     },
     /// List the users who were set or have a key
     List,
@@ -54,6 +75,11 @@ impl Users {
                     limits: limits.into_iter().collect(),
                 };
                 vec![admin.call(Method::PATCH, &["users", &user])?.body(&update).read().await?]
+            }
+            Self::Link { user, scopes, items, roles, org, expiry } => {
+                let new = NewAccountLink { scopes, items, roles, org, expires_seconds: expiry.seconds() };
+                return link::print(admin.call(Method::POST, &["users", &user, "link"])?.body(&new), json)
+                    .await;
             }
             Self::List => admin.list("users", &(), usize::MAX).await?.0,
             Self::Show { user } => vec![admin.call(Method::GET, &["users", &user])?.read().await?],

@@ -24,6 +24,9 @@ pub(crate) struct Deployment {
     /// The admin API's token [default: a random one, kept in the data folder]
     #[arg(long, env = "QUOTAGATE_ADMIN_TOKEN", value_name = "TOKEN", hide_env_values = true)]
     pub(super) admin_token: Option<String>,
+    /// Where users reach this gateway, for links to the account page [default: that of --listen]
+    #[arg(long, env = "QUOTAGATE_PUBLIC_URL", value_name = "URL", value_parser = crate::pages::parse_public_url)]
+    pub(super) public_url: Option<String>,
     /// The proxies in front: their number, or a list of networks (`loopback` and `private` are names)
     #[arg(long, env = "QUOTAGATE_TRUST_PROXY", value_name = "HOPS|NETWORKS")]
     pub(super) trust_proxy: Option<TrustedProxies>,

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use prometheus_client::registry::Registry;
 use quotagate_core::Policy;
 use quotagate_limiter::{Limiter, Settings};
 use quotagate_tower::Gate;
@@ -18,7 +17,8 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use self::counts::Counts;
 pub(crate) use self::flags::Deployment;
 pub(crate) use self::storage::{DEFAULT_FOLDER, Storage};
-use crate::admin::{Admin, AdminPort, Token};
+use crate::admin::{Admin, AdminPort, Token, reachable};
+use crate::pages::AccountPage;
 use crate::proxy::{Proxy, Upstream};
 use crate::server::Server;
 
@@ -49,23 +49,21 @@ impl Gateway {
         let settings = Settings { counter_memory: flags.counter_memory, ..Settings::default() };
         let counts = Counts::open(policy, settings, stores, &storage).await?;
         let limiter = counts.limiter();
-        let gate = Arc::new(
-            Gate::new(limiter.clone(), flags.trust_proxy.unwrap_or_default())
-                .with_database(storage.directory.clone(), storage.audit.clone())
-                .with_upstream_url(upstream.origin()),
-        );
-        let mut metrics = Registry::with_prefix("quotagate");
-        gate.register(&mut metrics);
+        let gate = Gate::new(limiter.clone(), flags.trust_proxy.unwrap_or_default())
+            .with_database(storage.directory.clone(), storage.audit.clone())
+            .with_upstream_url(upstream.origin());
 
         let server = Server::start(flags.workers, flags.limits)?;
-        let connections = server.connections();
-        let admin = Admin { limiter: limiter.clone(), storage: storage.clone(), connections, metrics };
-        let admin = (admin.listen(&server, admin_address, token, flags.limits.stall_timeout))
+        let admin = Admin::new(limiter.clone(), storage.clone(), &gate, server.connections(), token).await?;
+        let gate = Arc::new(gate.with_pages(AccountPage::new(&admin)));
+        let admin = (admin.listen(&server, admin_address, flags.limits.stall_timeout))
             .context("cannot start the admin API (see --admin-listen)")?;
         let upstream = Arc::new(upstream);
         let address = server.listen(flags.listen, tls, || {
             Proxy::new(Arc::clone(&gate), Arc::clone(&upstream), scheme, flags.limits.stall_timeout)
         })?;
+        let public_url = flags.public_url.unwrap_or_else(|| format!("{scheme}://{}", reachable(address)));
+        admin.admin.pages.public_url.get_or_init(|| public_url);
         let (url, drain_timeout) = (format!("{scheme}://{address}"), flags.drain_timeout);
         Ok(Self { limiter, counts, storage, gate, server, admin, url, drain_timeout, stop_signals })
     }
@@ -76,6 +74,14 @@ impl Gateway {
 
     pub(crate) fn limiter(&self) -> &Limiter {
         &self.limiter
+    }
+
+    pub(crate) fn gate(&self) -> Arc<Gate> {
+        Arc::clone(&self.gate)
+    }
+
+    pub(crate) fn admin(&self) -> &AdminPort {
+        &self.admin
     }
 
     pub(crate) fn url(&self) -> &str {

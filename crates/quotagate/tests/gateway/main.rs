@@ -20,6 +20,7 @@ mod headers;
 mod insight;
 mod limits;
 mod matching;
+mod pages;
 mod reload;
 mod settlement;
 mod shared_counts;

@@ -2,8 +2,8 @@
 
 use askama::Template;
 
-use super::chart::Chart;
 use super::{Section, percent, share};
+use crate::chart::Chart;
 use crate::replay::Report;
 use crate::words::{number, printable};
 

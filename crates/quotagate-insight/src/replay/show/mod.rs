@@ -1,6 +1,5 @@
 //! A report for people. The terminal and the web page show the same sections.
 
-mod chart;
 mod html;
 
 use std::fmt;

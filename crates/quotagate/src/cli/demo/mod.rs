@@ -1,5 +1,8 @@
 //! `quotagate demo`
 
+mod traffic;
+
+use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::time::Duration;
@@ -8,19 +11,22 @@ use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
+use hyper::body::Body;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use quotagate_core::{Policy, Source};
 use quotagate_db::{KeyCaps, NewKey};
 use serde_json::json;
 use tokio::net::TcpListener;
 
+use self::traffic::Traffic;
 use crate::gateway::{Deployment, Gateway, Storage};
+use crate::pages::Grant;
 use crate::proxy::{Upstream, UpstreamUrl};
 
-const POLICY: &str = include_str!("demo.toml");
+const POLICY: &str = include_str!("policy.toml");
+const LINKS_LAST: SignedDuration = SignedDuration::from_hours(24);
 
 #[derive(clap::Args)]
 pub(super) struct Demo {
@@ -40,15 +46,29 @@ impl Demo {
             let policy = Policy::load(&Source::new("demo.toml", POLICY), None)?;
             let gateway = Gateway::start(policy, upstream, self.deployment).await?;
             let Storage { directory, folder, .. } = gateway.storage();
-            let key = directory.create_key(NewKey::for_user("demo"), KeyCaps::default(), Timestamp::now());
-            let tour = tour(gateway.url(), &key.await?.secret, folder);
+            let new = NewKey { name: "Tour".into(), ..NewKey::for_user("demo") };
+            let key = directory.create_key(new, KeyCaps::default(), Timestamp::now()).await?;
+            let traffic = Traffic::start(gateway.gate(), directory).await?;
+            let tour = tour(gateway.url(), &key.secret, folder, links(&gateway)?);
             super::print(&format!("{}{tour}", gateway.banner()))?;
-            gateway.run(serve_sample_api(api)).await
+            gateway
+                .run(async {
+                    tokio::join!(serve_sample_api(api), traffic.keep_up());
+                })
+                .await
         })
     }
 }
 
-fn tour(url: &str, secret: &str, folder: &Path) -> String {
+fn links(gateway: &Gateway) -> anyhow::Result<[String; 2]> {
+    let (port, expires) = (gateway.admin(), Timestamp::now().checked_add(LINKS_LAST)?);
+    let grant =
+        Grant { user: "demo".into(), scopes: vec!["read".into(), "write".into()], ..Grant::default() };
+    let pages = &port.admin.pages;
+    Ok([pages.account_link(grant, expires)?, pages.console_link(&port.url, expires)?])
+}
+
+fn tour(url: &str, secret: &str, folder: &Path, [account, console]: [String; 2]) -> String {
     let data = format!("--data '{}'", folder.display().to_string().replace('\'', r"'\''"));
     format!(
         "
@@ -77,6 +97,12 @@ See what that user has spent and done, and give them a higher figure:
   quotagate audit --user demo {data}
   quotagate users set demo --limit hello=50 {data}
 
+Sample users are calling /api/search. Watch them in a browser:
+
+  console: {console}
+
+  account page of `demo`: {account}
+
 Ctrl-C stops the demo.
 ",
         policy =
@@ -88,15 +114,22 @@ async fn serve_sample_api(listener: TcpListener) {
     loop {
         if let Ok((stream, _)) = listener.accept().await {
             let server = hyper::server::conn::http1::Builder::new();
-            tokio::spawn(server.serve_connection(TokioIo::new(stream), service_fn(answer)));
+            tokio::spawn(server.serve_connection(
+                TokioIo::new(stream),
+                service_fn(async |request| Ok::<_, Infallible>(answer(request).await)),
+            ));
         }
     }
 }
 
-async fn answer(request: Request<Incoming>) -> Result<Response<Full<Bytes>>, std::convert::Infallible> {
+async fn answer<B>(request: Request<B>) -> Response<Full<Bytes>>
+where
+    B: Body<Error: Into<axum::BoxError>>,
+{
     let (status, body) = match request.uri().path() {
         "/health" => (StatusCode::OK, json!({ "ok": true })),
         "/api/hello" => (StatusCode::OK, json!({ "hello": "world" })),
+        "/api/search" => (StatusCode::OK, json!({ "results": [] })),
         "/api/report" => {
             tokio::time::sleep(Duration::from_secs(2)).await;
             (StatusCode::OK, json!({ "report": "worth the wait" }))
@@ -107,10 +140,13 @@ async fn answer(request: Request<Incoming>) -> Result<Response<Full<Bytes>>, std
                 _ => (StatusCode::UNAUTHORIZED, json!({ "error": "wrong password" })),
             }
         }
-        _ => (StatusCode::NOT_FOUND, json!({ "error": "try /api/hello, /api/sign-in or /api/report" })),
+        _ => (
+            StatusCode::NOT_FOUND,
+            json!({ "error": "try /api/hello, /api/search, /api/sign-in or /api/report" }),
+        ),
     };
     let mut response = Response::new(Full::from(format!("{body}\n")));
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    Ok(response)
+    response
 }

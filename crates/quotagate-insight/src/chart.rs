@@ -1,33 +1,51 @@
 //! The geometry of a bar chart over time. Places and sizes are percentages of the plot, so that it
 //! fits any width while its text keeps its size.
 
+use askama::Template;
 use jiff::{SignedDuration, Timestamp};
+use serde::Serialize;
 
-use crate::replay::report::Timeline;
 use crate::words::{duration, number};
 
 const TIME_LABELS: usize = 6;
 
-pub(super) struct Chart {
-    pub(super) title: String,
-    pub(super) bar_width: f64,
-    pub(super) bars: Vec<Bar>,
-    /// Heights from the top, and their figures.
-    pub(super) levels: Vec<(f64, String)>,
-    /// Places from the left, and their times.
-    pub(super) times: Vec<(f64, String)>,
+/// Requests and refusals in equal steps of time.
+#[derive(Debug, Serialize)]
+pub struct Timeline {
+    /// When the first step starts.
+    pub start: Timestamp,
+    /// The length of a step.
+    pub step_seconds: i64,
+    /// The requests in each step.
+    pub requests: Vec<u64>,
+    /// Those of them that were refused.
+    pub refused: Vec<u64>,
 }
 
-pub(super) struct Bar {
-    pub(super) left: f64,
+/// It displays as SVG, which a page styles by the classes `plot`, `times`, `passed` and `refused`.
+#[derive(Template)]
+#[template(path = "chart.html")]
+pub struct Chart {
+    /// Such as `Requests per minute`.
+    pub title: String,
+    bar_width: f64,
+    bars: Vec<Bar>,
+    /// Heights from the top, and their figures.
+    levels: Vec<(f64, String)>,
+    /// Places from the left, and their times.
+    times: Vec<(f64, String)>,
+}
+
+struct Bar {
+    left: f64,
     /// Style classes and heights, from the back to the front.
-    pub(super) layers: [(&'static str, f64); 2],
-    pub(super) label: String,
+    layers: [(&'static str, f64); 2],
+    label: String,
 }
 
 impl Chart {
     /// `totals` is the timeline's requests, or its refusals alone.
-    pub(super) fn new(what: &str, timeline: &Timeline, totals: &[u64]) -> Self {
+    pub fn new(what: &str, timeline: &Timeline, totals: &[u64]) -> Self {
         let highest = totals.iter().copied().max().unwrap_or(0).max(1);
         let round_steps = (0..18).flat_map(|power| [1, 2, 5].map(|digit| digit * 10u64.pow(power)));
         let level = round_steps.into_iter().find(|step| step * 4 >= highest).unwrap_or(highest);

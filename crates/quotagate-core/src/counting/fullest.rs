@@ -1,0 +1,54 @@
+//! Finding the counters that are nearest their limits.
+
+use foldhash::HashMap;
+
+use super::Counters;
+use super::store::terms;
+use crate::plan::Claim;
+use crate::policy::{Budget, Policy};
+use crate::subject::Subject;
+use crate::time::Now;
+use crate::usage::Standing;
+
+impl Counters {
+    /// The `most` counters with the largest share spent, each with its budget and subject. `figure` gives
+    /// a subject's limit. One part in 256 is locked at a time, and only to copy it.
+    pub fn fullest<'p>(
+        &self,
+        policy: &'p Policy,
+        now: Now,
+        most: usize,
+        figure: impl Fn(&Budget, Subject) -> u64,
+    ) -> Vec<(&'p Budget, Vec<u8>, Standing)> {
+        let budgets: HashMap<u32, &Budget> =
+            policy.budgets.iter().map(|budget| (budget.id, budget)).collect();
+        let mut fullest: Vec<(f64, Vec<u8>, &Budget, Claim)> = Vec::new();
+        for shard in self.shards() {
+            let shard = shard.lock().clone();
+            for position in shard.positions() {
+                let subject = shard.subject(position);
+                for (id, mut counter) in shard.counters(position) {
+                    let Some(&budget) = budgets.get(&id) else { continue };
+                    let terms = terms(budget, figure(budget, Subject(subject)), now.steady);
+                    let (used, capacity) = (counter.used(&terms), terms.capacity());
+                    let share = used as f64 / capacity as f64;
+                    // Ties go by subject, so that the order is the same every time.
+                    let rank = fullest.partition_point(|(other, whose, ..)| {
+                        *other > share || (*other == share && **whose <= *subject)
+                    });
+                    if used > 0 && rank < most {
+                        let mut claim = Claim { limit: terms.limit, used, capacity, ..Claim::default() };
+                        claim.reset = counter.time_until(claim.reset_target(true), &terms);
+                        fullest.insert(rank, (share, subject.to_vec(), budget, claim));
+                        fullest.truncate(most);
+                    }
+                }
+            }
+        }
+        let found = fullest.into_iter().map(|(_, subject, budget, claim)| {
+            let standing = Standing::of(budget, Subject(&subject), &claim);
+            (budget, subject, standing)
+        });
+        found.collect()
+    }
+}

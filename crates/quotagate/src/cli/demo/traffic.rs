@@ -1,0 +1,79 @@
+//! Sample callers, so that the pages have something to show. They use only `/api/search`, which leaves
+//! the budgets of the tour whole.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::Request;
+use http_body_util::Empty;
+use jiff::Timestamp;
+use quotagate_db::{Directory, KeyCaps, NewKey, UserUpdate};
+use quotagate_tower::Gate;
+
+const TICK: Duration = Duration::from_millis(250);
+
+/// A user, the name of their key, their role, the requests that they start with, and those a minute.
+const CALLERS: [(&str, &str, Option<&str>, u32, f64); 5] = [
+    ("demo", "Nightly sync", None, 14, 26.0),
+    ("storefront", "Production", Some("pro"), 20, 190.0),
+    ("mobile-app", "Release build", Some("pro"), 8, 110.0),
+    ("reporting", "Dashboards", None, 10, 46.0),
+    ("crawler", "Indexer", None, 66, 110.0),
+];
+
+pub(super) struct Traffic {
+    gate: Arc<Gate>,
+    /// In the order of the callers.
+    secrets: Vec<String>,
+}
+
+impl Traffic {
+    /// Makes the callers' keys and their first requests.
+    pub(super) async fn start(gate: Arc<Gate>, directory: &Directory) -> anyhow::Result<Self> {
+        let mut traffic = Self { gate, secrets: Vec::new() };
+        for (caller, (user, name, role, first_requests, _)) in CALLERS.into_iter().enumerate() {
+            if let Some(role) = role {
+                let update = UserUpdate { roles: Some(vec![role.into()]), ..UserUpdate::default() };
+                directory.set_user(user, update, Timestamp::now()).await?;
+            }
+            let new = NewKey { name: name.into(), scopes: vec!["read".into()], ..NewKey::for_user(user) };
+            traffic
+                .secrets
+                .push(directory.create_key(new, KeyCaps::default(), Timestamp::now()).await?.secret);
+            for _ in 0..first_requests {
+                traffic.search(caller).await;
+            }
+        }
+        Ok(traffic)
+    }
+
+    /// Each caller's pace swells and ebbs in a rhythm of its own.
+    pub(super) async fn keep_up(self) {
+        let (started, mut due) = (Instant::now(), [0.0; CALLERS.len()]);
+        loop {
+            tokio::time::sleep(TICK).await;
+            for (caller, due) in due.iter_mut().enumerate() {
+                let swell = 1.0 + 0.8 * (started.elapsed().as_secs_f64() / (3.0 + caller as f64 * 7.0)).sin();
+                *due += CALLERS[caller].4 / 60.0 * TICK.as_secs_f64() * swell;
+                while *due >= 1.0 {
+                    *due -= 1.0;
+                    self.search(caller).await;
+                }
+            }
+        }
+    }
+
+    /// It goes through the gate and no socket, so it can come from an address that is kept for examples.
+    async fn search(&self, caller: usize) {
+        let request = Request::get("/api/search").header("x-api-key", &self.secrets[caller]);
+        let Ok(request) = request.body(Empty::<Bytes>::new()) else { return };
+        let address = Ipv4Addr::new(192, 0, 2, 10 + caller as u8).into();
+        let sample_api = |request: Request<_>, _| {
+            let request = request.map(|_| Empty::<Bytes>::new());
+            async move { Ok(super::answer(request).await) }
+        };
+        self.gate.handle(request, address, sample_api).await;
+    }
+}

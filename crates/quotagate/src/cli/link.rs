@@ -1,0 +1,47 @@
+//! `quotagate console`, and what it shares with `quotagate users link`.
+
+use std::time::Duration;
+
+use http::Method;
+use quotagate_core::parse_duration;
+
+use super::client::{Call, Target};
+use crate::admin::{Link, NewConsoleLink};
+
+#[derive(clap::Args)]
+pub(super) struct Expiry {
+    /// How long the link works, up to a day [default: 10m]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    expires: Option<Duration>,
+}
+
+impl Expiry {
+    pub(super) fn seconds(&self) -> Option<u64> {
+        self.expires.map(|length| length.as_secs())
+    }
+}
+
+#[derive(clap::Args)]
+pub(super) struct Console {
+    #[command(flatten)]
+    expiry: Expiry,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Console {
+    pub(super) fn run(self) -> anyhow::Result<()> {
+        let new = NewConsoleLink { expires_seconds: self.expiry.seconds() };
+        self.target.run(async |admin| {
+            print(admin.call(Method::POST, &["console", "link"])?.body(&new), self.json).await
+        })
+    }
+}
+
+pub(super) async fn print(call: Call, json: bool) -> anyhow::Result<()> {
+    let link: Link = call.read().await?;
+    super::print(&format!("{}\n", if json { serde_json::to_string(&link)? } else { link.url }))
+}

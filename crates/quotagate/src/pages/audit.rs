@@ -1,0 +1,130 @@
+//! Searching the audit log: a user's own records, or for an operator everyone's.
+
+use askama::Template;
+use axum::response::{IntoResponse, Response};
+use http::header::CONTENT_DISPOSITION;
+use jiff::Timestamp;
+use quotagate_db::{AuditFilter, Format, Kind, Page, Record};
+
+use super::fields::Pager;
+use super::{Fields, Site, Visit, frame, href};
+use crate::admin::{Failure, Result};
+use crate::cli::moment::ago;
+
+/// A field's name, its label, an example, and whether users may search by it too.
+const FILTERS: [(&str, &str, &str, bool); 9] = [
+    ("user", "User", "Anyone", false),
+    ("status", "Status", "429", true),
+    ("key", "Key id", "key_…", true),
+    ("budget", "Budget", "Any", false),
+    ("address", "Address", "192.0.2.1", false),
+    ("item", "Item", "Any", true),
+    ("request_id", "Request id", "X-Request-Id", true),
+    ("since", "Since", "2h or 2027-01-31", true),
+    ("until", "Until", "Now", true),
+];
+
+#[derive(Template)]
+#[template(path = "audit.html")]
+struct Audit<'a> {
+    is_operator: bool,
+    filters: Vec<(&'static str, &'static str, &'static str)>,
+    query: &'a Fields,
+    is_filtered: bool,
+    records: Vec<Record>,
+    pager: Pager,
+}
+
+impl Audit<'_> {
+    fn export(&self, format: &str) -> String {
+        self.query.with("cursor", "").with("format", format).href("export")
+    }
+
+    fn tone(&self, record: &Record) -> &'static str {
+        match record.status {
+            429 | 500.. => "bad",
+            400.. => "warn",
+            _ => "good",
+        }
+    }
+
+    fn is_refusal(&self, record: &Record) -> bool {
+        is_refusal(record)
+    }
+}
+
+/// A record also names the shadow budget that would have refused it.
+pub(super) fn is_refusal(record: &Record) -> bool {
+    record.budget.is_some() && matches!(record.status, 413 | 429)
+}
+
+fn filter(visit: &Visit<'_>) -> Result<AuditFilter> {
+    let fields = &visit.fields;
+    let time = |name| -> Result<Option<Timestamp>> {
+        let unreadable =
+            |_| Failure::invalid(name, "must be a duration such as 2h, or a time such as 2027-01-31T09:00");
+        fields.get(name).map(ago).transpose().map_err(unreadable)
+    };
+    let kind = match fields.get("kind") {
+        None => None,
+        Some("request") => Some(Kind::Request),
+        Some("admin") => Some(Kind::Admin),
+        Some("gap") => Some(Kind::Gap),
+        Some(_) => return Err(Failure::invalid("kind", "must be request, admin or gap")),
+    };
+    Ok(AuditFilter {
+        user: visit.chosen_user(),
+        key: fields.text("key"),
+        address: fields.parsed("address", "an IP address")?.filter(|_| visit.is_operator()),
+        item: fields.text("item"),
+        status: fields.parsed("status", "a number such as 429")?,
+        request_id: fields.text("request_id"),
+        budget: fields.text("budget").filter(|_| visit.is_operator()),
+        kind,
+        since: time("since")?,
+        until: time("until")?,
+    })
+}
+
+async fn find(visit: &Visit<'_>) -> Result<Page<Record>> {
+    let filter = filter(visit)?;
+    visit.admin.catch_up().await;
+    Ok(visit.admin.storage.audit.search(&filter, &visit.fields.paging()).await?)
+}
+
+pub(super) async fn search(visit: &Visit<'_>) -> Result<Response> {
+    let (mut found, fault) = match find(visit).await {
+        Ok(found) => (found, None),
+        Err(fault) => (Page { items: Vec::new(), next: None }, Some(fault)),
+    };
+    let (query, is_operator) = (&visit.fields, visit.is_operator());
+    if !is_operator {
+        found.items.iter_mut().for_each(hide_operators_part);
+    }
+    let filters = FILTERS.into_iter().filter(|filter| is_operator || filter.3);
+    let filters: Vec<_> = filters.map(|(name, label, example, _)| (name, label, example)).collect();
+    let is_filtered =
+        filters.iter().map(|filter| filter.0).chain(["kind"]).any(|name| query.get(name).is_some());
+    let pager = query.pager("audit", found.next.as_deref());
+    let page = Audit { is_operator, filters, query, is_filtered, records: found.items, pager };
+    visit.page(&frame::AUDIT, &page, fault)
+}
+
+/// Users see neither shadow budgets nor where an operator made a change from.
+fn hide_operators_part(record: &mut Record) {
+    if !is_refusal(record) {
+        record.budget = None;
+    }
+    if record.kind == Kind::Admin && !record.path.starts_with(Site::Account.root()) {
+        record.address = None;
+    }
+}
+
+pub(super) async fn export(visit: &Visit<'_>) -> Result<Response> {
+    let (format, file) = match visit.fields.get("format") {
+        Some("csv") => (Format::Csv, "attachment; filename=audit.csv"),
+        _ => (Format::default(), "attachment; filename=audit.jsonl"),
+    };
+    let records = visit.admin.export_audit(&filter(visit)?, format).await?;
+    Ok(([(CONTENT_DISPOSITION, file)], records).into_response())
+}

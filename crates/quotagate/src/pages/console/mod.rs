@@ -1,0 +1,147 @@
+//! The console's first page: traffic, budgets, the callers nearest their limits, and the stores.
+
+mod health;
+mod history;
+mod nearest;
+pub(super) mod users;
+
+use askama::Template;
+use axum::response::Response;
+use quotagate_core::{Budget, WhenSpent};
+use quotagate_insight::chart::Chart;
+use quotagate_insight::words::{number, rate};
+use quotagate_tower::BudgetTraffic;
+
+use self::health::Check;
+pub(super) use self::history::History;
+use self::history::{RANGES, Span};
+use self::nearest::Caller;
+pub(super) use self::nearest::Nearest;
+use super::{Visit, frame, href};
+use crate::admin::Result;
+
+const MOST_BUDGETS: usize = 50;
+
+#[derive(Template)]
+#[template(path = "overview.html")]
+struct Overview<'a> {
+    /// Each range's name, its link, and whether it is shown.
+    ranges: Vec<(&'static str, String, bool)>,
+    /// A label, a figure, and a line under it.
+    figures: [(&'static str, String, String); 4],
+    chart: Chart,
+    is_quiet: bool,
+    is_shadow: bool,
+    /// The budget that the chart is narrowed to, and the link back to all traffic.
+    chosen: Option<(&'a str, String)>,
+    budgets: Vec<Row<'a>>,
+    more_budgets: usize,
+    shadows: Vec<Row<'a>>,
+    /// Absent until the first scan ends.
+    callers: Option<Vec<Caller>>,
+    checks: Vec<Check>,
+}
+
+/// A budget's traffic in the range.
+struct Row<'a> {
+    name: &'a str,
+    rate: String,
+    per: String,
+    link: String,
+    requests: String,
+    /// For a shadow budget, what it would have refused.
+    refused: String,
+    share: String,
+    has_refused: bool,
+    /// The points of a line on a grid that is 20 high.
+    trend: String,
+}
+
+impl<'a> Row<'a> {
+    fn new(visit: &Visit<'_>, span: &Span, budget: &'a Budget) -> Self {
+        let (timeline, name) = (span.timeline(Some(budget)), budget.name.as_str());
+        let [requests, refused] = [&timeline.requests, &timeline.refused].map(|counts| counts.iter().sum());
+        let highest = timeline.requests.iter().copied().max().unwrap_or(0).max(1) as f64;
+        let width = 100.0 / (timeline.requests.len() - 1) as f64;
+        let point = |(at, &count): (usize, &u64)| {
+            format!("{:.1},{:.1} ", at as f64 * width, 19.0 - count as f64 * 18.0 / highest)
+        };
+        Self {
+            name,
+            rate: rate(budget, budget.limit),
+            per: budget.per.names().collect::<Vec<_>>().join(" and "),
+            link: visit.fields.with("budget", name).href("./"),
+            requests: number(requests),
+            refused: number(refused),
+            share: share(refused, requests),
+            has_refused: refused > 0,
+            trend: timeline.requests.iter().enumerate().map(point).collect(),
+        }
+    }
+}
+
+fn is_shadow(budget: &Budget) -> bool {
+    budget.when_spent == WhenSpent::Shadow
+}
+
+fn share(part: u64, whole: u64) -> String {
+    match part as f64 * 100.0 / whole.max(part).max(1) as f64 {
+        0.0 => "0%".into(),
+        ..0.1 => "<0.1%".into(),
+        percent => format!("{percent:.1}%"),
+    }
+}
+
+pub(super) async fn overview(visit: &Visit<'_>) -> Result<Response> {
+    let (admin, query) = (visit.admin, &visit.fields);
+    let callers = admin.pages.nearest.callers().await;
+    let (policy, span) = (admin.limiter.policy(), admin.pages.history.span(query.get("range")));
+
+    let chosen = policy.budgets().iter().find(|budget| query.get("budget") == Some(&budget.name));
+    let timeline = span.timeline(chosen);
+    let (mut shadows, mut budgets): (Vec<_>, Vec<_>) =
+        policy.budgets().iter().partition(|budget| is_shadow(budget));
+    let would_refuse = shadows.iter().map(|budget| span.total(Some(budget)).would_refuse).sum();
+    let more_budgets = [&mut shadows, &mut budgets].map(|list| keep_busiest(list, &span)).iter().sum();
+    let rows = |budgets: &[_]| budgets.iter().map(|&budget| Row::new(visit, &span, budget)).collect();
+
+    let BudgetTraffic { requests, refused, .. } = span.total(None);
+    let per_second = requests as f64 / span.seconds as f64;
+    let page = Overview {
+        ranges: (RANGES.iter())
+            .map(|range| {
+                (range.name, query.with("range", range.name).href("./"), range.name == span.range.name)
+            })
+            .collect(),
+        figures: [
+            ("Requests", number(requests), format!("{per_second:.1} a second")),
+            ("Refused", number(refused), format!("{} of requests", share(refused, requests))),
+            ("Would be refused", number(would_refuse), "by shadow budgets".into()),
+            (
+                "Active counters",
+                number(admin.limiter.usage().subjects as u64),
+                "users, keys and addresses".into(),
+            ),
+        ],
+        chart: Chart::new("Requests", &timeline, &timeline.requests),
+        is_quiet: timeline.requests.iter().all(|&count| count == 0),
+        is_shadow: chosen.is_some_and(is_shadow),
+        chosen: chosen.map(|budget| (budget.name.as_str(), query.with("budget", "").href("./"))),
+        budgets: rows(&budgets),
+        more_budgets,
+        shadows: rows(&shadows),
+        callers,
+        checks: health::checks(admin),
+    };
+    visit.page(&frame::OVERVIEW, &page, None)
+}
+
+/// Cuts a long list down, and says by how many. A short one keeps its order, so that rows do not jump.
+fn keep_busiest(budgets: &mut Vec<&Budget>, span: &Span) -> usize {
+    let excess = budgets.len().saturating_sub(MOST_BUDGETS);
+    if excess > 0 {
+        budgets.sort_by_cached_key(|budget| std::cmp::Reverse(span.total(Some(budget)).requests));
+        budgets.truncate(MOST_BUDGETS);
+    }
+    excess
+}

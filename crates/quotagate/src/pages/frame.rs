@@ -1,0 +1,154 @@
+//! The layout around every page, and the headers that protect it.
+
+use std::sync::LazyLock;
+
+use askama::Template;
+use axum::response::{Html, IntoResponse, Response};
+use base64::Engine;
+use http::{HeaderValue, StatusCode};
+use sha2::{Digest, Sha256};
+
+use super::{Site, Visit};
+use crate::admin::{Failure, Result};
+
+const STYLE: &str = concat!(include_str!("assets/base.css"), include_str!("assets/parts.css"));
+const SCRIPT: &str = include_str!("assets/pages.js");
+
+/// Names the style and the script by their hashes, since `'self'` would trust what the upstream serves.
+static CONTENT_POLICY: LazyLock<String> = LazyLock::new(|| {
+    let [style, script] =
+        [STYLE, SCRIPT].map(|text| base64::engine::general_purpose::STANDARD.encode(Sha256::digest(text)));
+    format!(
+        "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; img-src data:; \
+         connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    )
+});
+
+/// An entry of the menu.
+#[derive(PartialEq)]
+pub(super) struct Tab {
+    href: &'static str,
+    label: &'static str,
+    /// An SVG path on a grid of 16.
+    icon: &'static str,
+}
+
+pub(super) const OVERVIEW: Tab = Tab { href: "./", label: "Overview", icon: "M3 13V9M8 13V3M13 13V6" };
+pub(super) const USAGE: Tab = Tab { label: "Usage", ..OVERVIEW };
+pub(super) const KEYS: Tab = Tab {
+    href: "keys",
+    label: "API keys",
+    icon: "M7.2 8.8a3 3 0 1 0-4.3 4.3 3 3 0 0 0 4.3-4.3L13.5 2.5M11 5l2 2",
+};
+pub(super) const USERS: Tab = Tab {
+    href: "users",
+    label: "Users",
+    icon: "M10.5 5a2.5 2.5 0 1 0-5 0 2.5 2.5 0 0 0 5 0M3 13.5c.5-2.3 2.4-3.5 5-3.5s4.5 1.2 5 3.5",
+};
+pub(super) const AUDIT: Tab = Tab { href: "audit", label: "Audit log", icon: "M2.5 4h11M2.5 8h11M2.5 12h7" };
+
+/// A line at the top of a page that says what came of a form.
+pub(super) struct Notice {
+    pub(super) is_fault: bool,
+    pub(super) text: String,
+}
+
+#[derive(Template)]
+#[template(path = "frame.html")]
+struct Frame<'a> {
+    title: &'a str,
+    site: &'static str,
+    menu: Option<Menu<'a>>,
+    notice: Option<Notice>,
+    body: String,
+}
+
+struct Menu<'a> {
+    tabs: Vec<(&'static Tab, bool)>,
+    who: &'a str,
+    csrf: &'a str,
+}
+
+#[derive(Template)]
+#[template(path = "failed.html")]
+struct Failed<'a> {
+    title: &'a str,
+    detail: String,
+    root: &'static str,
+}
+
+impl Site {
+    fn title(self) -> &'static str {
+        if self == Self::Account { "API account" } else { "Quotagate" }
+    }
+}
+
+impl Visit<'_> {
+    /// A page in the layout. With a `fault` it takes that status, and says what was wrong.
+    pub(super) fn page(&self, tab: &Tab, body: &impl Template, fault: Option<Failure>) -> Result<Response> {
+        let tabs: &[&Tab] =
+            if self.is_operator() { &[&OVERVIEW, &KEYS, &USERS, &AUDIT] } else { &[&USAGE, &KEYS, &AUDIT] };
+        let menu = Menu {
+            tabs: tabs.iter().map(|&own| (own, own == tab)).collect(),
+            who: self.grant.as_ref().map_or("Operator", |grant| &grant.user),
+            csrf: &self.csrf,
+        };
+        let done = match self.fields.get("done") {
+            Some("revoke") => Some("The key is revoked."),
+            Some("set") => Some("The settings are saved."),
+            Some("reset") => Some("The counts are cleared."),
+            _ => None,
+        };
+        let notice = (fault.as_ref().map(|fault| Notice { is_fault: true, text: sentence(fault) }))
+            .or_else(|| done.map(|text| Notice { is_fault: false, text: text.into() }));
+        let frame =
+            Frame { title: tab.label, site: self.site.title(), menu: Some(menu), notice, body: html(body)? };
+        Ok((fault.map_or(StatusCode::OK, |fault| fault.problem().status), Html(html(&frame)?))
+            .into_response())
+    }
+}
+
+/// A page with no menu.
+pub(super) fn bare(site: Site, title: &str, body: &impl Template) -> Result<Html<String>> {
+    html(&Frame { title, site: site.title(), menu: None, notice: None, body: html(body)? }).map(Html)
+}
+
+pub(super) fn failed(site: Site, failure: &Failure) -> Response {
+    let (head, _) = failure.problem().clone().into_response("").into_parts();
+    let title = head.status.canonical_reason().unwrap_or_default();
+    let page = bare(site, title, &Failed { title, detail: sentence(failure), root: site.root() });
+    let mut response = (head.status, page.unwrap_or(Html(String::new()))).into_response();
+    for (name, value) in &head.headers {
+        response.headers_mut().entry(name).or_insert_with(|| value.clone());
+    }
+    response
+}
+
+/// What is wrong with the database is not for the API's users to read; the log and `/healthz` say it.
+fn sentence(failure: &Failure) -> String {
+    let problem = failure.problem();
+    if problem.status.is_server_error() {
+        return "The database did not answer as it should. Try again in a moment.".into();
+    }
+    let plain = problem.detail.replace('`', "");
+    let mut letters = plain.trim_end_matches('.').chars();
+    format!("{}{}.", letters.next().unwrap_or(' ').to_uppercase(), letters.as_str())
+}
+
+fn html(template: &impl Template) -> Result<String> {
+    template.render().map_err(Failure::internal)
+}
+
+pub(super) fn protect(mut response: Response) -> Response {
+    for (name, value) in [
+        ("content-security-policy", LazyLock::force(&CONTENT_POLICY).as_str()),
+        ("referrer-policy", "no-referrer"),
+        ("cache-control", "no-store"),
+        ("x-content-type-options", "nosniff"),
+        ("cross-origin-opener-policy", "same-origin"),
+        ("cross-origin-resource-policy", "same-origin"),
+    ] {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
+}

@@ -1,0 +1,114 @@
+//! How full a user's counters are, as bars.
+
+use askama::Template;
+use quotagate_core::{Budget, Standing};
+use quotagate_db::Key;
+use quotagate_insight::words::{number, rate};
+
+use super::{Grant, Visit};
+use crate::admin::Result;
+
+/// One counter.
+pub(super) struct Meter {
+    pub(super) standing: Standing,
+    /// Such as `600 per minute`.
+    rate: String,
+    /// For a bucket, its burst.
+    capacity: u64,
+    pub(super) whose: String,
+}
+
+impl Meter {
+    pub(super) fn new(standing: Standing, budget: &Budget, whose: String) -> Self {
+        let capacity = budget.algorithm.capacity(standing.limit);
+        Self { rate: rate(budget, standing.limit), capacity, standing, whose }
+    }
+
+    fn percent(&self) -> u64 {
+        self.standing.used * 100 / self.capacity.max(1)
+    }
+
+    pub(super) fn used(&self) -> String {
+        number(self.standing.used)
+    }
+
+    pub(super) fn of(&self) -> String {
+        number(self.capacity)
+    }
+
+    pub(super) fn bar(&self) -> Bar {
+        let tone = match self.percent() {
+            100.. => "bad",
+            80.. => "warn",
+            _ => "fine",
+        };
+        Bar { percent: self.percent().clamp(self.standing.used.min(1), 100), tone }
+    }
+
+    fn outlook(&self) -> String {
+        let Standing { used, remaining, reset_seconds: wait, .. } = self.standing;
+        let wait = match wait {
+            ..120 => format!("{wait} s"),
+            120..7200 => format!("{} min", wait.div_ceil(60)),
+            7200..172_800 => format!("{} h", wait.div_ceil(3600)),
+            _ => format!("{} days", wait.div_ceil(86_400)),
+        };
+        match (used, remaining) {
+            (0, _) => "Nothing spent".into(),
+            (_, 0) => format!("Spent · more in {wait}"),
+            _ => format!("{} left · more in {wait}", number(remaining)),
+        }
+    }
+}
+
+#[derive(Template)]
+#[template(
+    ext = "html",
+    source = r#"<svg class="bar" aria-hidden="true"><rect class="track" width="100%" height="6" rx="3"/><rect class="{{ tone }}" width="{{ percent }}%" height="6" rx="3"/></svg>"#
+)]
+pub(super) struct Bar {
+    percent: u64,
+    tone: &'static str,
+}
+
+#[derive(Template)]
+#[template(path = "meters.html")]
+pub(super) struct Meters {
+    meters: Vec<Meter>,
+}
+
+impl Meters {
+    /// Users see the counters of the address that they come from too, but not shadow budgets.
+    pub(super) async fn read(visit: &Visit<'_>, grant: &Grant) -> Result<Self> {
+        let admin = visit.admin;
+        let (keys, policy) = (admin.live_keys(&grant.user).await?, admin.limiter.policy());
+        let address = visit.call.address.filter(|_| !visit.is_operator());
+        let standings = admin.standings_of(grant, &keys, address).await;
+        let keyless = format!("user {:?}", grant.user);
+        let meter = |standing: Standing| {
+            let budget = policy.budgets().iter().find(|budget| budget.name == standing.budget)?;
+            let is_idle_stand_in = standing.counter == keyless
+                && standing.used == 0
+                && !keys.is_empty()
+                && budget.per.names().any(|per| per == "key");
+            let whose = label(&standing.counter, &keyless, &keys);
+            (!is_idle_stand_in && (visit.is_operator() || !standing.shadow))
+                .then(|| Meter::new(standing, budget, whose))
+        };
+        let mut meters: Vec<Meter> = standings.into_iter().filter_map(meter).collect();
+        meters.sort_by_cached_key(|meter| {
+            policy.budgets().iter().position(|budget| budget.name == meter.standing.budget)
+        });
+        Ok(Self { meters })
+    }
+}
+
+/// Whose counter it is, without the user whose page this is, and with keys by their names.
+fn label(counter: &str, user: &str, keys: &[Key]) -> String {
+    let rest = counter.strip_prefix(user).unwrap_or(counter).trim_start_matches(", ");
+    let named = keys.iter().find_map(|key| {
+        let tail = rest.strip_prefix(&format!("key {:?}", key.id))?;
+        Some(format!("key {}{tail}", if key.name.is_empty() { &key.hint } else { &key.name }))
+    });
+    named.unwrap_or_else(|| rest.to_owned())
+}

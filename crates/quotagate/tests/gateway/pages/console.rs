@@ -1,0 +1,95 @@
+//! Who gets into the console, and what it says of the traffic.
+
+use serde_json::json;
+
+use super::{Guest, between, follow, text};
+use crate::support::*;
+
+#[tokio::test]
+async fn the_console_opens_by_the_token_or_a_link_and_by_nothing_else() {
+    let (gateway, upstream) = serve("").await;
+    let at = |line: &str| Call::new(gateway.admin_address(), line);
+    assert_eq!(at("GET /").await.header("location"), Some("/_quotagate/console/"));
+    let users_cookie = Guest::user(&gateway, &["ada"]).await.cookie.replace("_account=", "_console=");
+    for page in ["", "keys", "users", "user?id=ada", "audit", "export"] {
+        at(&format!("GET /_quotagate/console/{page}"))
+            .header("cookie", &users_cookie)
+            .await
+            .assert_status(401);
+    }
+    let sign_in = |token: &str| at("POST /_quotagate/console/sign-in").body(full(format!("token={token}")));
+    assert_eq!(sign_in("").await.assert_status(401).header("set-cookie"), None);
+    sign_in(&gateway.admin_token()).await.assert_status(303);
+    let brief = gateway.cli(&["console", "--expires", "1s"]).await;
+    until("the link to expire", async || follow(gateway.admin_address(), &brief).await.status == 401).await;
+
+    let operator = Guest::operator(&gateway).await;
+    at("GET /v1/keys").header("cookie", &operator.cookie).await.assert_status(401);
+    gateway.get("/_quotagate/console/").header("cookie", &operator.cookie).await.assert_status(404);
+    assert_eq!(upstream.count(), 0);
+
+    std::fs::remove_file(gateway.scratch.path("data/admin-token")).unwrap();
+    let gateway = gateway.restart().await;
+    Guest { address: gateway.admin_address(), ..operator }.call("GET", "").await.assert_status(401);
+}
+
+/// The figures in a budget's row: its requests, and its refusals.
+fn counts(overview: &str, budget: &str) -> Vec<u64> {
+    let row = between(overview, &format!("budget\">{budget}</a>"), "</tr>");
+    row.split(['<', '>']).filter_map(|text| text.parse().ok()).collect()
+}
+
+#[tokio::test]
+async fn traffic_is_counted_by_budget_across_a_reload() {
+    let budgets = [budget("api", 3, "match = [\"/api\"]"), budget("trial", 1, "when_spent = \"shadow\"")];
+    let (gateway, _upstream) = serve(&budgets.concat()).await;
+    let operator = Guest::operator(&gateway).await;
+    assert_mentions(&operator.read("").await, &["No requests in this range", "Healthy"]);
+    for status in [200, 200, 200, 429] {
+        gateway.get("/api").await.assert_status(status);
+    }
+    gateway.reload(&[budgets[1].as_str(), &budgets[0]].concat()).await;
+    gateway.get("/api").await.assert_status(429);
+    gateway.get("/other").await.assert_status(200);
+
+    let overview = operator.read("?range=1h&budget=api").await;
+    assert_eq!(["api", "trial", "default"].map(|name| counts(&overview, name)), [[5, 2], [6, 3], [1, 0]]);
+    assert_mentions(&overview, &["Requests per minute", " refused</title>"]);
+    assert_mentions(
+        &text(&gateway.admin("GET /metrics").await),
+        &["budget_requests_total{budget=\"api\"} 5"],
+    );
+}
+
+#[tokio::test]
+async fn callers_are_ranked_by_the_share_of_their_own_figure() {
+    let (gateway, _upstream) = serve(&budget("api", 100, "per = \"key\"\nkey_default = 10")).await;
+    gateway.set_user("large", json!({ "limits": { "api": 50 } })).await;
+    for (user, limit, requests) in [("large", None, 5), ("usual", None, 3), ("small", Some(2), 1)] {
+        let key = gateway.key_with(json!({ "user": user, "limit": limit })).await;
+        for _ in 0..requests {
+            gateway.get("/").bearer(&key.secret).await.assert_status(200);
+        }
+    }
+    let operator = Guest::operator(&gateway).await;
+    let page =
+        poll("the scan", async || Some(operator.read("").await).filter(|page| page.contains("gauge"))).await;
+    let rows = between(&page, "id=\"nearest\"", "</section>").split("<li>").skip(1);
+    let ranked: Vec<_> = rows.map(|row| [between(row, "id=", "\""), between(row, ">of ", "<")]).collect();
+    assert_eq!(ranked, [["small", "2"], ["usual", "10"], ["large", "50"]]);
+}
+
+#[tokio::test]
+async fn the_demos_links_open_pages_that_show_traffic_at_once() {
+    let scratch = Scratch::new();
+    let mut demo = Gateway::launch(scratch.command(&["demo", "--listen", "127.0.0.1:0"]), scratch).await;
+    let (console, account) =
+        (demo.announced("  console: ").await, demo.announced("  account page of `demo`: ").await);
+    let overview = Guest::open(demo.admin_address(), &console).await.read("").await;
+    assert!(counts(&overview, "search")[1] > 0 && counts(&overview, "tighter-search")[1] > 0);
+    assert_eq!(counts(&overview, "hello"), [0, 0]);
+    assert_mentions(
+        &Guest::open(demo.address(), &account).await.read("").await,
+        &["Nightly sync", "Your latest"],
+    );
+}
