@@ -1,5 +1,7 @@
 //! A gateway's admin API, for making keys and for seeing that requests are recorded.
 
+use std::fs;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -21,8 +23,20 @@ pub(crate) struct Admin {
 
 impl Admin {
     pub(crate) fn of(gateway: &Process) -> Result<Self> {
-        let authorization = format!("Bearer {}", gateway.read("data/admin-token")?.trim());
-        Ok(Self { url: gateway.read("data/admin-url")?.trim().to_owned(), authorization })
+        Self::in_folder(&gateway.path("data"))
+    }
+
+    pub(crate) fn in_folder(data: &Path) -> Result<Self> {
+        let read = |name| fs::read_to_string(data.join(name)).with_context(|| format!("cannot read {name}"));
+        let authorization = format!("Bearer {}", read("admin-token")?.trim());
+        Ok(Self { url: read("admin-url")?.trim().to_owned(), authorization })
+    }
+
+    /// A link to the `console`, or to the account page of `users/ID`.
+    pub(crate) fn link(&self, of: &str) -> Result<String> {
+        let call =
+            agent().post(format!("{}/v1/{of}/link", self.url)).header("authorization", &self.authorization);
+        Ok(read(call.send("{}")?)?["url"].as_str().context("a link has no URL")?.to_owned())
     }
 
     /// Makes a key for each user, and gives the secrets.

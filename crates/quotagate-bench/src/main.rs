@@ -6,6 +6,7 @@
 mod admin;
 mod compare;
 mod process;
+mod records;
 mod report;
 mod rig;
 mod scenarios;

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -44,8 +45,12 @@ impl Process {
     }
 
     /// A file in its folder.
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
     pub(crate) fn read(&self, name: &str) -> Result<String> {
-        fs::read_to_string(self.folder.path().join(name)).with_context(|| format!("cannot read {name}"))
+        fs::read_to_string(self.path(name)).with_context(|| format!("cannot read {name}"))
     }
 
     /// User and system time so far, of all its threads.

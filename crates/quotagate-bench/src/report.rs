@@ -1,6 +1,7 @@
 //! From samples to rows of a Markdown table.
 
 use std::fmt;
+use std::time::Duration;
 
 pub(crate) const HEADING: &str = "\
 | Work | System | CPU µs a request | Requests a second | p99 ms | Ratio | Must | Aim | Result |
@@ -12,6 +13,23 @@ pub(crate) struct Sample {
     pub(crate) cpu_micros: f64,
     pub(crate) per_second: f64,
     pub(crate) p99_millis: Option<f64>,
+}
+
+impl Sample {
+    /// Of `count` things that were done one after another.
+    pub(crate) fn of(count: u64, cpu: Duration, elapsed: Duration) -> Self {
+        let count = count as f64;
+        Self {
+            cpu_micros: cpu.as_secs_f64() * 1e6 / count,
+            per_second: count / elapsed.as_secs_f64(),
+            p99_millis: None,
+        }
+    }
+
+    /// Among fewer than a hundred, the slowest is the 99th percentile.
+    pub(crate) fn with_slowest(self, slowest: Duration) -> Self {
+        Self { p99_millis: Some(slowest.as_secs_f64() * 1e3), ..self }
+    }
 }
 
 /// One system's samples, a round each.
@@ -28,6 +46,10 @@ pub(crate) enum Target {
     Within { must: f64, aim: f64 },
     /// We do at least so many millions a second.
     Millions { must: f64, aim: f64 },
+    /// Our 99th percentile is at most so many milliseconds.
+    Millis { must: f64, aim: f64 },
+    /// The figures stand by themselves.
+    None,
 }
 
 pub(crate) struct Comparison {
@@ -52,6 +74,11 @@ impl Comparison {
         let (ratio, sign, must, aim, meets): (_, _, _, _, fn(&f64, &f64) -> bool) = match self.target {
             Target::Faster { must, aim } => (self.advantage(), '≥', must, aim, f64::ge),
             Target::Within { must, aim } => (self.advantage().recip(), '≤', must, aim, f64::le),
+            Target::None => return "| | |".into(),
+            Target::Millis { must, aim } => {
+                let millis = median(self.ours.samples.iter().filter_map(|sample| sample.p99_millis));
+                (millis.unwrap_or(f64::NAN), '≤', must, aim, f64::le)
+            }
             Target::Millions { must, aim } => {
                 let millions = median(self.ours.samples.iter().map(|sample| sample.per_second / 1e6));
                 (millions.unwrap_or(0.0), '≥', must, aim, f64::ge)

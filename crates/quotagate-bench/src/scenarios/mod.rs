@@ -1,8 +1,10 @@
 //! What is measured. A scenario is one file here and one entry in [`SCENARIOS`].
 
+mod database;
 pub(crate) mod library;
 mod many_budgets;
 mod many_keys;
+mod pages;
 mod proxy;
 mod redis;
 mod refusal;
@@ -34,5 +36,15 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         name: "many-keys",
         about: "Requests spread over 1,000,000 keys, beside one key",
         run: many_keys::run,
+    },
+    Scenario {
+        name: "pages",
+        about: "Each page, with 100,000 users and 10,000,000 records",
+        run: pages::run,
+    },
+    Scenario {
+        name: "database",
+        about: "The audit log and keys, on SQLite and PostgreSQL",
+        run: database::run,
     },
 ];

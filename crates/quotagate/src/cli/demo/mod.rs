@@ -45,10 +45,11 @@ impl Demo {
                 Upstream::new(UpstreamUrl::parse(&format!("http://{}", api.local_addr()?))?, false)?;
             let policy = Policy::load(&Source::new("demo.toml", POLICY), None)?;
             let gateway = Gateway::start(policy, upstream, self.deployment).await?;
-            let Storage { directory, folder, .. } = gateway.storage();
+            let Storage { audit, directory, folder, .. } = gateway.storage();
             let new = NewKey { name: "Tour".into(), ..NewKey::for_user("demo") };
             let key = directory.create_key(new, KeyCaps::default(), Timestamp::now()).await?;
             let traffic = Traffic::start(gateway.gate(), directory).await?;
+            audit.flush().await?;
             let tour = tour(gateway.url(), &key.secret, folder, links(&gateway)?);
             super::print(&format!("{}{tour}", gateway.banner()))?;
             gateway
