@@ -44,6 +44,8 @@ pub(crate) enum Target {
     Faster { must: f64, aim: f64 },
     /// Our CPU time over the baseline's is at most this.
     Within { must: f64, aim: f64 },
+    /// Our CPU time over the baseline's, which has no bound.
+    Cost,
     /// We do at least so many millions a second.
     Millions { must: f64, aim: f64 },
     /// Our 99th percentile is at most so many milliseconds.
@@ -74,6 +76,7 @@ impl Comparison {
         let (ratio, sign, must, aim, meets): (_, _, _, _, fn(&f64, &f64) -> bool) = match self.target {
             Target::Faster { must, aim } => (self.advantage(), '≥', must, aim, f64::ge),
             Target::Within { must, aim } => (self.advantage().recip(), '≤', must, aim, f64::le),
+            Target::Cost => return format!("{:.2} | | |", self.advantage().recip()),
             Target::None => return "| | |".into(),
             Target::Millis { must, aim } => {
                 let millis = median(self.ours.samples.iter().filter_map(|sample| sample.p99_millis));

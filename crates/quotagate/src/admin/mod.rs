@@ -7,6 +7,7 @@ mod access;
 mod audit;
 mod call;
 mod failure;
+mod idempotency;
 mod input;
 mod keys;
 mod links;
@@ -84,6 +85,7 @@ fn routes(admin: Arc<Admin>) -> Router {
         .route("/v1/console/link", post(links::link_console))
         .route("/v1/usage", get(usage::get_usage))
         .route("/v1/reset", post(usage::reset_counts))
+        .route("/v1/idempotency/free", post(idempotency::free_key))
         .route("/v1/audit", get(audit::search_audit))
         .route("/v1/audit/export", get(audit::export_audit))
         .route("/v1/audit/follow", get(audit::follow_audit))

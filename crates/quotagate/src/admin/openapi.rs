@@ -4,7 +4,7 @@ use axum::Json;
 use serde_json::{Value, json};
 use utoipa::{OpenApi, ToSchema};
 
-use super::{audit, keys, links, monitoring, usage, users};
+use super::{audit, idempotency, keys, links, monitoring, usage, users};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -24,6 +24,7 @@ use super::{audit, keys, links, monitoring, usage, users};
         links::link_console,
         usage::get_usage,
         usage::reset_counts,
+        idempotency::free_key,
         audit::search_audit,
         audit::export_audit,
         audit::follow_audit,

@@ -24,6 +24,7 @@ mod matching;
 mod pages;
 mod reload;
 mod settlement;
+mod shaping;
 mod shared_counts;
 mod shutdown;
 mod storage;
