@@ -14,12 +14,12 @@ use crate::cli::moment::ago;
 /// A field's name, its label, an example, and whether users may search by it too.
 const FILTERS: [(&str, &str, &str, bool); 9] = [
     ("user", "User", "Anyone", false),
-    ("status", "Status", "429", true),
-    ("key", "Key id", "key_…", true),
+    ("status", "Status", "Any", true),
+    ("key", "Key id", "Any", true),
     ("budget", "Budget", "Any", false),
-    ("address", "Address", "192.0.2.1", false),
+    ("address", "Address", "Any", false),
     ("item", "Item", "Any", true),
-    ("request_id", "Request id", "X-Request-Id", true),
+    ("request_id", "Request id", "Any", true),
     ("since", "Since", "2h or 2027-01-31", true),
     ("until", "Until", "Now", true),
 ];

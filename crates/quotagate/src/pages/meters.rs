@@ -97,7 +97,8 @@ impl Meters {
         };
         let mut meters: Vec<Meter> = standings.into_iter().filter_map(meter).collect();
         meters.sort_by_cached_key(|meter| {
-            policy.budgets().iter().position(|budget| budget.name == meter.standing.budget)
+            let Standing { used, budget: name, .. } = &meter.standing;
+            (*used == 0, policy.budgets().iter().position(|budget| budget.name == *name))
         });
         Ok(Self { meters })
     }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::Request;
-use http_body_util::Empty;
+use http_body_util::Full;
 use jiff::Timestamp;
 use quotagate_db::{Directory, KeyCaps, NewKey, UserUpdate};
 use quotagate_tower::Gate;
@@ -16,11 +16,11 @@ const TICK: Duration = Duration::from_millis(250);
 
 /// A user, the name of their key, their role, the requests that they start with, and those a minute.
 const CALLERS: [(&str, &str, Option<&str>, u32, f64); 5] = [
-    ("demo", "Nightly sync", None, 14, 26.0),
-    ("storefront", "Production", Some("pro"), 20, 190.0),
-    ("mobile-app", "Release build", Some("pro"), 8, 110.0),
-    ("reporting", "Dashboards", None, 10, 46.0),
-    ("crawler", "Indexer", None, 66, 110.0),
+    ("demo", "Nightly sync", None, 6, 12.0),
+    ("storefront", "Production", Some("pro"), 4, 190.0),
+    ("mobile-app", "Release build", Some("pro"), 3, 110.0),
+    ("reporting", "Dashboards", None, 2, 22.0),
+    ("crawler", "Indexer", None, 32, 70.0),
 ];
 
 pub(super) struct Traffic {
@@ -68,12 +68,9 @@ impl Traffic {
     /// It goes through the gate and no socket, so it can come from an address that is kept for examples.
     async fn search(&self, caller: usize) {
         let request = Request::get("/api/search").header("x-api-key", &self.secrets[caller]);
-        let Ok(request) = request.body(Empty::<Bytes>::new()) else { return };
+        let Ok(request) = request.body(Full::<Bytes>::default()) else { return };
         let address = Ipv4Addr::new(192, 0, 2, 10 + caller as u8).into();
-        let sample_api = |request: Request<_>, _| {
-            let request = request.map(|_| Empty::<Bytes>::new());
-            async move { Ok(super::answer(request).await) }
-        };
+        let sample_api = |request, _| async { Ok(super::answer(request).await) };
         self.gate.handle(request, address, sample_api).await;
     }
 }

@@ -118,7 +118,7 @@ pub(super) async fn overview(visit: &Visit<'_>) -> Result<Response> {
             ("Refused", number(refused), format!("{} of requests", share(refused, requests))),
             ("Would be refused", number(would_refuse), "by shadow budgets".into()),
             (
-                "Active counters",
+                "Being counted",
                 number(admin.limiter.usage().subjects as u64),
                 "users, keys and addresses".into(),
             ),
@@ -136,12 +136,13 @@ pub(super) async fn overview(visit: &Visit<'_>) -> Result<Response> {
     visit.page(&frame::OVERVIEW, &page, None)
 }
 
-/// Cuts a long list down, and says by how many. A short one keeps its order, so that rows do not jump.
+/// Cuts a long list down, and says by how many. In a short one only idle budgets move, so that rows do not jump.
 fn keep_busiest(budgets: &mut Vec<&Budget>, span: &Span) -> usize {
     let excess = budgets.len().saturating_sub(MOST_BUDGETS);
     if excess > 0 {
         budgets.sort_by_cached_key(|budget| std::cmp::Reverse(span.total(Some(budget)).requests));
         budgets.truncate(MOST_BUDGETS);
     }
+    budgets.sort_by_key(|budget| span.total(Some(budget)).requests == 0);
     excess
 }
