@@ -4,6 +4,7 @@ use askama::Template;
 use axum::response::{IntoResponse, Response};
 use http::header::CONTENT_DISPOSITION;
 use jiff::Timestamp;
+use quotagate_core::{Policy, WhenSpent};
 use quotagate_db::{AuditFilter, Format, Kind, Page, Record};
 
 use super::fields::Pager;
@@ -99,7 +100,8 @@ pub(super) async fn search(visit: &Visit<'_>) -> Result<Response> {
     };
     let (query, is_operator) = (&visit.fields, visit.is_operator());
     if !is_operator {
-        found.items.iter_mut().for_each(hide_operators_part);
+        let policy = visit.admin.limiter.policy();
+        found.items.iter_mut().for_each(|record| hide_operators_part(record, &policy));
     }
     let filters = FILTERS.into_iter().filter(|filter| is_operator || filter.3);
     let filters: Vec<_> = filters.map(|(name, label, example, _)| (name, label, example)).collect();
@@ -111,8 +113,10 @@ pub(super) async fn search(visit: &Visit<'_>) -> Result<Response> {
 }
 
 /// Users see neither shadow budgets nor where an operator made a change from.
-fn hide_operators_part(record: &mut Record) {
-    if !is_refusal(record) {
+fn hide_operators_part(record: &mut Record, policy: &Policy) {
+    // The upstream may have answered 429 itself.
+    let mut shadows = policy.budgets().iter().filter(|budget| budget.when_spent == WhenSpent::Shadow);
+    if !is_refusal(record) || shadows.any(|shadow| record.budget.as_ref() == Some(&shadow.name)) {
         record.budget = None;
     }
     if record.kind == Kind::Admin && !record.path.starts_with(Site::Account.root()) {

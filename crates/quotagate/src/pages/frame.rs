@@ -99,8 +99,9 @@ impl Visit<'_> {
             Some("reset") => Some("The counts are cleared."),
             _ => None,
         };
-        let notice = (fault.as_ref().map(|fault| Notice { is_fault: true, text: sentence(fault) }))
-            .or_else(|| done.map(|text| Notice { is_fault: false, text: text.into() }));
+        let notice =
+            (fault.as_ref().map(|fault| Notice { is_fault: true, text: sentence(self.site, fault) }))
+                .or_else(|| done.map(|text| Notice { is_fault: false, text: text.into() }));
         let frame =
             Frame { title: tab.label, site: self.site.title(), menu: Some(menu), notice, body: html(body)? };
         Ok((fault.map_or(StatusCode::OK, |fault| fault.problem().status), Html(html(&frame)?))
@@ -116,7 +117,7 @@ pub(super) fn bare(site: Site, title: &str, body: &impl Template) -> Result<Html
 pub(super) fn failed(site: Site, failure: &Failure) -> Response {
     let (head, _) = failure.problem().clone().into_response("").into_parts();
     let title = head.status.canonical_reason().unwrap_or_default();
-    let page = bare(site, title, &Failed { title, detail: sentence(failure), root: site.root() });
+    let page = bare(site, title, &Failed { title, detail: sentence(site, failure), root: site.root() });
     let mut response = (head.status, page.unwrap_or(Html(String::new()))).into_response();
     for (name, value) in &head.headers {
         response.headers_mut().entry(name).or_insert_with(|| value.clone());
@@ -124,10 +125,10 @@ pub(super) fn failed(site: Site, failure: &Failure) -> Response {
     response
 }
 
-/// What is wrong with the database is not for the API's users to read; the log and `/healthz` say it.
-fn sentence(failure: &Failure) -> String {
+/// What is wrong with the database is not for the API's users to read.
+fn sentence(site: Site, failure: &Failure) -> String {
     let problem = failure.problem();
-    if problem.status.is_server_error() {
+    if site == Site::Account && problem.status.is_server_error() {
         return "The database did not answer as it should. Try again in a moment.".into();
     }
     let plain = problem.detail.replace('`', "");
