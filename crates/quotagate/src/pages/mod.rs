@@ -47,9 +47,8 @@ impl Site {
 
     /// Whether a path is one of its pages, or one that leads to them.
     pub(crate) fn has(self, path: &str) -> bool {
-        let is_above =
-            self.root().starts_with(path) && (path.ends_with('/') || path.len() + 1 == self.root().len());
-        is_above || path.starts_with(self.root())
+        let front_door = if self == Self::Account { "/_quotagate/" } else { "/" };
+        path == front_door || path.starts_with(self.root()) || Some(path) == self.root().strip_suffix('/')
     }
 }
 
