@@ -2,20 +2,23 @@
 
 # One row a tool: the program that shows it is there, its Debian packages, and its system service.
 readonly TOOLS='
-cc            gcc,libc6-dev             -
-chromedriver  chromium,chromium-driver  -
-curl          curl                      -
-eslint        eslint                    -
-haproxy       haproxy                   haproxy
-initdb        postgresql                postgresql
-nginx         nginx                     nginx
-openssl       openssl                   -
-redis-sentinelredis-sentinel            redis-sentinel
-redis-server  redis-server              redis-server
-shellcheck    shellcheck                -
-taskset       util-linux                -
-tsc           node-typescript           -
-wrk           wrk                       -
+caddy           caddy                     caddy
+cc              gcc,libc6-dev             -
+chromedriver    chromium,chromium-driver  -
+curl            curl                      -
+eslint          eslint                    -
+haproxy         haproxy                   haproxy
+initdb          postgresql                postgresql
+nginx           nginx                     nginx
+node            nodejs                    -
+openssl         openssl                   -
+python3         python3                   -
+redis-sentinel  redis-sentinel            redis-sentinel
+redis-server    redis-server              redis-server
+shellcheck      shellcheck                -
+taskset         util-linux                -
+tsc             node-typescript           -
+wrk             wrk                       -
 '
 
 # Debian keeps servers off an ordinary user's PATH.

@@ -2,6 +2,8 @@
 
 mod cache;
 mod database;
+mod decisions;
+mod grpc;
 mod idempotency;
 pub(crate) mod library;
 mod many_budgets;
@@ -28,6 +30,13 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "proxy", about: "A request proxied under three budgets", run: proxy::run },
     Scenario { name: "redis", about: "A request counted on Redis, beside Traefik", run: redis::run },
     Scenario { name: "refusal", about: "A request refused with 429", run: refusal::run },
+    Scenario { name: "grpc", about: "A gRPC decision over three budgets", run: grpc::in_memory },
+    Scenario { name: "grpc-redis", about: "The same, counted on Redis", run: grpc::on_redis },
+    Scenario {
+        name: "decisions",
+        about: "Forward auth and the JSON API, beside the proxy",
+        run: decisions::run,
+    },
     Scenario { name: "cache", about: "A cache hit, beside nginx's proxy_cache", run: cache::run },
     Scenario { name: "idempotency", about: "An idempotent create, and its replay", run: idempotency::run },
     Scenario { name: "trim", about: "Bodies of 1 KiB to 8 MiB trimmed", run: trim::run },

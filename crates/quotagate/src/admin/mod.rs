@@ -31,6 +31,7 @@ pub(crate) use self::access::{Token, random, running_url};
 pub(crate) use self::audit::Arrivals;
 pub(crate) use self::call::Call;
 pub(crate) use self::failure::Failure;
+pub(crate) use self::input::parse_json;
 pub(crate) use self::links::{Link, NewAccountLink, NewConsoleLink, origin_of};
 pub(crate) use self::port::{AdminPort, reachable};
 pub(crate) use self::usage::{Holder, whose};

@@ -12,16 +12,15 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http::header::{CACHE_CONTROL, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Request, StatusCode};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::body::{Body as _, Incoming};
+use hyper::body::Incoming;
 use quotagate_core::Problem;
 use quotagate_limiter::warn_rarely;
 use tower_service::Service;
 
 use super::call::Call;
-use super::{Admin, Failure, OPEN_PATHS, Result, access, routes};
+use super::{Admin, OPEN_PATHS, Result, access, routes};
 use crate::pages::{self, Site};
-use crate::server::{Handler, Server, bind};
+use crate::server::{Handler, Server, bind, read_body};
 
 const MAX_BODY: usize = 8 << 20;
 const MAX_FORM: usize = 256 << 10;
@@ -104,14 +103,14 @@ impl Front {
     async fn answer(&self, call: Call, request: Request<Incoming>) -> Result<Response> {
         let (mut head, body) = request.into_parts();
         if Site::Console.has(head.uri.path()) {
-            let request = Request::from_parts(head, self.read(body, MAX_FORM).await?);
+            let request = Request::from_parts(head, read_body(body, MAX_FORM, self.body_timeout).await?);
             let answering = pages::answer(Arc::clone(&self.admin), Site::Console, call, request);
             return Ok(self.admin.work.spawn(answering).await?);
         }
         let body = if OPEN_PATHS.contains(&head.uri.path()) {
             Bytes::new()
         } else if self.admin.token.is_in(&head.headers) {
-            self.read(body, MAX_BODY).await?
+            read_body(body, MAX_BODY, self.body_timeout).await?
         } else {
             warn_rarely!(
                 address = call.address.map(tracing::field::display),
@@ -128,26 +127,5 @@ impl Front {
         // A change runs to its end, and so to its audit record, even if the caller hangs up.
         let Ok(response) = if is_change { self.admin.work.spawn(answering).await? } else { answering.await };
         Ok(response)
-    }
-
-    async fn read(&self, body: Incoming, most: usize) -> Result<Bytes> {
-        let too_large = || {
-            Failure::new(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                "body_too_large",
-                format!("The body is over {:.0}.", bytesize::ByteSize(most as u64)),
-            )
-        };
-        if body.size_hint().lower() > most as u64 {
-            return Err(too_large());
-        }
-        match tokio::time::timeout(self.body_timeout, Limited::new(body, most).collect()).await {
-            Ok(Ok(body)) => Ok(body.to_bytes()),
-            Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
-            Ok(Err(_)) => Err(Problem::bad_request("The body broke off.").into()),
-            Err(_) => {
-                Err(Failure::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", "The body took too long."))
-            }
-        }
     }
 }

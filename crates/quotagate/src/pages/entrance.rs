@@ -33,7 +33,12 @@ impl Pages {
     }
 
     pub(crate) fn account_link(&self, grant: Grant, expires: Timestamp) -> Result<String> {
-        self.link(Site::Account, self.public_url.get().map_or("", String::as_str), Some(grant), expires)
+        let origin = self.public_url.get().ok_or_else(|| {
+            let detail =
+                "This gateway has no public port to serve the account page on; start it with --listen.";
+            Failure::new(StatusCode::CONFLICT, "no_public_port", detail)
+        })?;
+        self.link(Site::Account, origin, Some(grant), expires)
     }
 
     pub(crate) fn console_link(&self, origin: &str, expires: Timestamp) -> Result<String> {
@@ -129,7 +134,7 @@ impl Door<'_> {
     }
 
     fn sign_in(&self, token: &str) -> Result<Response> {
-        if self.admin.token.is(token) {
+        if self.admin.token.is(token.as_bytes()) {
             return self.admit(None);
         }
         warn_rarely!(

@@ -17,6 +17,7 @@ use std::sync::{Arc, OnceLock};
 
 use axum::response::Response;
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http::{Method, Request};
 use quotagate_limiter::Limiter;
 use quotagate_tower::TrafficMeter;
@@ -123,9 +124,16 @@ impl Visit<'_> {
 }
 
 /// Answers a request for a path that the site [has](Site::has).
-pub(crate) async fn answer(admin: Arc<Admin>, site: Site, call: Call, request: Request<Bytes>) -> Response {
-    let answer = entrance::enter(&admin, site, &call, &request).await;
-    frame::protect(answer.unwrap_or_else(|failure| frame::failed(site, &failure)))
+pub(crate) fn answer(
+    admin: Arc<Admin>,
+    site: Site,
+    call: Call,
+    request: Request<Bytes>,
+) -> BoxFuture<'static, Response> {
+    Box::pin(async move {
+        let answer = entrance::enter(&admin, site, &call, &request).await;
+        frame::protect(answer.unwrap_or_else(|failure| frame::failed(site, &failure)))
+    })
 }
 
 /// A relative link with one parameter.

@@ -33,3 +33,4 @@ mod streaming;
 mod tls;
 mod upgrades;
 mod upstream_faults;
+mod ways;

@@ -44,7 +44,7 @@ impl Demo {
             let upstream =
                 Upstream::new(UpstreamUrl::parse(&format!("http://{}", api.local_addr()?))?, false)?;
             let policy = Policy::load(&Source::new("demo.toml", POLICY), None)?;
-            let gateway = Gateway::start(policy, upstream, self.deployment).await?;
+            let gateway = Gateway::start(policy, Some(upstream), self.deployment).await?;
             let Storage { audit, directory, folder, .. } = gateway.storage();
             let new = NewKey { name: "Tour".into(), ..NewKey::for_user("demo") };
             let key = directory.create_key(new, KeyCaps::default(), Timestamp::now()).await?;
