@@ -9,6 +9,7 @@ mod compare;
 mod grpc;
 mod post;
 mod process;
+mod records;
 mod report;
 mod rig;
 mod scenarios;

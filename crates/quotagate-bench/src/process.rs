@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::str::FromStr;
 use std::time::{Duration, Instant};
@@ -68,8 +69,12 @@ impl Process {
     }
 
     /// A file in its folder.
+    pub(crate) fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
     pub(crate) fn read(&self, name: &str) -> Result<String> {
-        fs::read_to_string(self.folder.path().join(name)).with_context(|| format!("cannot read {name}"))
+        fs::read_to_string(self.path(name)).with_context(|| format!("cannot read {name}"))
     }
 
     /// The most bytes that it has had in memory.

@@ -5,6 +5,7 @@ mod cli;
 mod decide;
 mod gateway;
 mod logging;
+mod pages;
 mod policy_files;
 mod proxy;
 mod server;

@@ -21,6 +21,7 @@ mod headers;
 mod insight;
 mod limits;
 mod matching;
+mod pages;
 mod reload;
 mod settlement;
 mod shaping;
