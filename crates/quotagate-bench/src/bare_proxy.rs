@@ -26,12 +26,14 @@ pub(crate) fn serve(address: SocketAddr, upstream: SocketAddr) -> Result<()> {
 async fn relay(client: TcpStream, upstream: SocketAddr) -> Result<()> {
     let upstream = TcpStream::connect(upstream).await?;
     [&client, &upstream].into_iter().try_for_each(|stream| stream.set_nodelay(true))?;
-    let (sender, connection) = client::conn::http1::Builder::new().writev(false).handshake(TokioIo::new(upstream)).await?;
+    let (sender, connection) =
+        client::conn::http1::Builder::new().writev(false).handshake(TokioIo::new(upstream)).await?;
     tokio::spawn(connection);
     let sender = Mutex::new(sender);
     let answer = service_fn(|request: Request<Incoming>| async {
         if request.uri().path() == "/deny" {
-            let mut refusal = Response::new(Either::Left(Full::new(Bytes::from_static(b"Too many requests."))));
+            let mut refusal =
+                Response::new(Either::Left(Full::new(Bytes::from_static(b"Too many requests."))));
             *refusal.status_mut() = StatusCode::TOO_MANY_REQUESTS;
             return Ok(refusal);
         }
@@ -39,5 +41,8 @@ async fn relay(client: TcpStream, upstream: SocketAddr) -> Result<()> {
         sender.ready().await?;
         Ok::<_, hyper::Error>(sender.send_request(request).await?.map(Either::Right))
     });
-    Ok(server::conn::http1::Builder::new().writev(false).serve_connection(TokioIo::new(client), answer).await?)
+    Ok(server::conn::http1::Builder::new()
+        .writev(false)
+        .serve_connection(TokioIo::new(client), answer)
+        .await?)
 }

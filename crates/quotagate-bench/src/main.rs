@@ -5,6 +5,7 @@
 
 mod admin;
 mod bare;
+mod bare_proxy;
 mod compare;
 mod grpc;
 mod post;
@@ -39,6 +40,9 @@ enum Command {
     /// The baseline of the `grpc` scenario
     #[command(hide = true)]
     Bare { address: std::net::SocketAddr },
+    /// The subject of the `floor` scenario
+    #[command(hide = true)]
+    BareProxy { address: std::net::SocketAddr, upstream: std::net::SocketAddr },
     /// One measurement of the `library` scenario
     #[command(hide = true)]
     Library { library: library::Library, callers: u32, seconds: u64 },
@@ -53,6 +57,7 @@ fn main() -> Result<()> {
         Command::Run { names, options } => run(&names, options)?,
         Command::Library { library, callers, seconds } => library::measure(library, callers, seconds)?,
         Command::Bare { address } => bare::serve(address)?,
+        Command::BareProxy { address, upstream } => bare_proxy::serve(address, upstream)?,
         Command::List => {
             SCENARIOS.iter().for_each(|scenario| println!("{:14}{}", scenario.name, scenario.about))
         }

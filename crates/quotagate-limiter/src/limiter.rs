@@ -232,6 +232,15 @@ impl Limiter {
         self.0.counters.fullest(policy, self.now(), most, figure)
     }
 
+    /// The ids of a user's keys that have counters in this node's memory, whoever issued them.
+    pub fn keys_counted(&self, user: &str) -> std::collections::BTreeSet<String> {
+        let policy = self.policy();
+        if !policy.budgets().iter().any(|budget| budget.per.names().any(|part| part == "key")) {
+            return Default::default();
+        }
+        self.0.counters.keys_under(&policy.subject_prefix(Whose::User(user)))
+    }
+
     /// How full the counters are.
     pub fn usage(&self) -> CountersUsage {
         self.0.counters.usage()

@@ -3,6 +3,7 @@
 mod cache;
 mod database;
 mod decisions;
+mod floor;
 mod grpc;
 mod idempotency;
 pub(crate) mod library;
@@ -30,6 +31,7 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "proxy", about: "A request proxied under three budgets", run: proxy::run },
     Scenario { name: "redis", about: "A request counted on Redis, beside Traefik", run: redis::run },
     Scenario { name: "refusal", about: "A request refused with 429", run: refusal::run },
+    Scenario { name: "floor", about: "The same two on hyper alone", run: floor::run },
     Scenario { name: "grpc", about: "A gRPC decision over three budgets", run: grpc::in_memory },
     Scenario { name: "grpc-redis", about: "The same, counted on Redis", run: grpc::on_redis },
     Scenario {

@@ -55,10 +55,13 @@ impl Index {
         }
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = u32> {
+        self.slots.iter().filter_map(|slot| (slot & POSITION).checked_sub(1))
+    }
+
     /// The positions of all rows, in ascending order.
     pub(super) fn positions(&self) -> Vec<u32> {
-        let mut positions: Vec<u32> =
-            self.slots.iter().filter_map(|slot| (slot & POSITION).checked_sub(1)).collect();
+        let mut positions: Vec<u32> = self.iter().collect();
         positions.sort_unstable();
         positions
     }

@@ -155,6 +155,11 @@ impl Shard {
         self.index = index;
     }
 
+    /// In no order.
+    pub(super) fn all_subjects(&self) -> impl Iterator<Item = &[u8]> {
+        self.index.iter().map(|position| self.subject(position))
+    }
+
     /// The positions of all rows, oldest first.
     pub(super) fn positions(&self) -> Vec<u32> {
         self.index.positions()

@@ -1,5 +1,6 @@
 //! All counters of a process, and the one atomic operation on them.
 
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
@@ -206,6 +207,16 @@ impl Counters {
                 shard.rebuild(&positions, |subject, id, _| slots.contains(&id) || !chosen(Subject(subject)));
             }
         }
+    }
+
+    /// The ids of the keys that have counters under a user's prefix. This reads every subject.
+    pub fn keys_under(&self, prefix: &[u8]) -> BTreeSet<String> {
+        let mut keys = BTreeSet::new();
+        for shard in self.shards.iter().map(Mutex::lock) {
+            let own = shard.all_subjects().filter(|subject| subject.starts_with(prefix));
+            keys.extend(own.filter_map(|subject| Subject(subject).key().map(str::to_owned)));
+        }
+        keys
     }
 
     /// How full the table is.

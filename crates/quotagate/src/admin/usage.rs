@@ -120,10 +120,19 @@ impl Admin {
             ..stored.clone()
         };
         let (mut counters, mut seen) = (Vec::new(), HashSet::new());
-        for key in std::iter::once(None).chain(keys.iter().map(Some)) {
-            let user = if key.is_some() { &stored } else { &signed_in };
-            let holder = Holder { user, key: key.map(|key| (key.id.as_str(), key.limit)) };
-            let items = key.and_then(|key| key.item.as_ref()).map_or(&whose.items[..], std::slice::from_ref);
+        // The application's own sign-in names keys that only their counters know of.
+        let mut foreign = match self.limiter.policy().identity().is_empty() {
+            true => Default::default(),
+            false => self.limiter.keys_counted(&whose.user),
+        };
+        foreign.retain(|id| keys.iter().all(|key| key.id != *id));
+        let own = keys.iter().map(|key| (&stored, Some((key.id.as_str(), key.limit)), key.item.as_ref()));
+        let foreign = foreign.iter().take(100).map(|id| (&signed_in, Some((id.as_str(), None)), None));
+        for (user, key, item) in
+            std::iter::once((&signed_in, None, None)).chain(own).chain(foreign).collect::<Vec<_>>()
+        {
+            let holder = Holder { user, key };
+            let items = item.map_or(&whose.items[..], std::slice::from_ref);
             for at in 0..items.len().max(1) {
                 let item = items.get(at).map(String::as_str);
                 let mut found = self.limiter.standings(Party::SignedIn(&holder), address, item).await;

@@ -26,12 +26,13 @@ pub(super) struct Socket {
     /// What was read to tell the protocol, and has yet to be read again.
     early: Bytes,
     activity: Arc<Activity>,
+    has_written: bool,
     lingering: Option<Pin<Box<Sleep>>>,
 }
 
 impl Socket {
     pub(super) fn new(stream: Stream, activity: Arc<Activity>) -> Self {
-        Self { stream, early: Bytes::new(), activity, lingering: None }
+        Self { stream, early: Bytes::new(), activity, has_written: false, lingering: None }
     }
 
     /// Looks at the first bytes without using them up.
@@ -45,8 +46,9 @@ impl Socket {
         Ok(self.early.starts_with(prefix))
     }
 
-    fn wrote(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+    fn wrote(&mut self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         if written.is_ready() {
+            self.has_written = true;
             self.activity.bytes_written();
         }
         written
@@ -88,8 +90,10 @@ impl AsyncWrite for Socket {
         self.wrote(written)
     }
 
+    /// HTTP/2 asks this before its first write to choose which bodies it copies into one write with
+    /// other answers: up to 1 KiB if not, and else only up to 256 bytes.
     fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
+        self.has_written && self.stream.is_write_vectored()
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {

@@ -50,7 +50,12 @@ impl Asker {
         let answer = async {
             allowed?;
             let body = read_body(body, MAX_BODY, self.port.body_timeout).await?;
-            if is_health_check { health(&decode(body)?) } else { self.should_rate_limit(decode(body)?).await }
+            // Boxed, because a stream's task is copied several times as it is spawned.
+            if is_health_check {
+                health(&decode(body)?)
+            } else {
+                Box::pin(self.should_rate_limit(decode(body)?)).await
+            }
         };
         let mut response = match answer.await {
             Ok(message) => Response::new(Reply::message(framed(message))),

@@ -122,3 +122,13 @@ async fn the_upstream_cannot_be_shown_another_caller() {
     assert_eq!(upstream.last().header("cookie"), Some("a=1; b=2"));
     assert_eq!(upstream.count(), 1);
 }
+
+#[tokio::test]
+async fn usage_shows_the_counters_of_keys_that_only_the_application_knows() {
+    let (gateway, _upstream) =
+        serve_application(&format!("{VERIFY}{}", budget("api", 5, "per = \"key\""))).await;
+    gateway.get("/").bearer(r#"json-{"user":"ada","key":"laptop"}"#).await.assert_status(200);
+    let usage = gateway.cli_json(&["usage", "ada"]).await.remove(0);
+    let spent = usage["counters"].as_array().unwrap().iter().filter(|counter| counter["used"] == 1);
+    assert_eq!(spent.map(|counter| &counter["counter"]).collect::<Vec<_>>(), [r#"user "ada", key "laptop""#]);
+}
