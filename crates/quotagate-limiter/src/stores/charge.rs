@@ -61,14 +61,12 @@ impl Stores {
                 || claim.cost > claim.capacity
                 || self.home(policy.budget_of(claim)).is_none()
         });
-        let mut asked = plan.clone();
-        asked.claims.iter_mut().for_each(limit_to_memory);
-        let is_asked = |at: usize, _: &Claim| !is_settled || plan.claims[at].granted > 0;
+        let is_asked = |_, claim: &Claim| !is_settled || claim.granted > 0;
 
         let deadline = self.deadline();
         let mut answers: Answers = smallvec![None; plan.claims.len()];
         let (mut has_failed, mut unsent) = (false, SmallVec::<[usize; 4]>::new());
-        for mut sent in self.send(policy, &asked, (Purpose::Ask, refused), is_asked) {
+        for mut sent in self.send_as(policy, plan, (Purpose::Ask, refused), is_asked, limit_to_memory) {
             match sent.answer(deadline).await {
                 Ok(claims) => {
                     sent.positions.iter().zip(claims).for_each(|(&at, claim)| answers[at] = Some(claim))

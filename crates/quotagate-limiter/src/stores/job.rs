@@ -37,7 +37,7 @@ pub(crate) struct Job {
     /// When it is no longer worth sending.
     pub(super) expires: Instant,
     pub(super) lane: Arc<Lane>,
-    pub(super) reply: Option<oneshot::Sender<Box<Job>>>,
+    pub(super) reply: Option<oneshot::Sender<Job>>,
     /// Makes a clean stop wait for it.
     pub(super) _pending: Option<TaskTrackerToken>,
 }
@@ -50,7 +50,7 @@ impl Job {
 
     pub(super) fn answer(mut self) {
         if let Some(reply) = self.reply.take() {
-            let _ = reply.send(Box::new(self));
+            let _ = reply.send(self);
         }
     }
 }

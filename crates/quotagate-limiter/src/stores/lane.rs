@@ -74,7 +74,7 @@ impl Lane {
         plan: Plan,
         purpose: Purpose,
         refused: bool,
-    ) -> Option<oneshot::Receiver<Box<Job>>> {
+    ) -> Option<oneshot::Receiver<Job>> {
         let (is_up, settles) = (self.is_up(), purpose == Purpose::Settle);
         if !is_up && !settles {
             return None;

@@ -85,7 +85,7 @@ pub(crate) struct Stores {
 struct Sent {
     positions: SmallVec<[usize; 4]>,
     lane: Arc<Lane>,
-    answer: Option<oneshot::Receiver<Box<Job>>>,
+    answer: Option<oneshot::Receiver<Job>>,
 }
 
 type AllSent = SmallVec<[Sent; 2]>;
@@ -169,24 +169,42 @@ impl Stores {
         &self,
         policy: &Arc<Policy>,
         plan: &Plan,
+        errand: (Purpose, bool),
+        chosen: impl Fn(usize, &Claim) -> bool,
+    ) -> AllSent {
+        self.send_as(policy, plan, errand, chosen, |_| {})
+    }
+
+    /// The same, with a change to each claim that is sent.
+    fn send_as(
+        &self,
+        policy: &Arc<Policy>,
+        plan: &Plan,
         (purpose, refused): (Purpose, bool),
         chosen: impl Fn(usize, &Claim) -> bool,
+        change: impl Fn(&mut Claim),
     ) -> AllSent {
         let mut sent = AllSent::new();
         for link in self.links() {
-            let is_here =
-                |claim| self.home(policy.budget_of(claim)).is_some_and(|home| std::ptr::eq(home, link));
-            let here =
-                plan.claims.iter().enumerate().filter(|&(at, claim)| is_here(claim) && chosen(at, claim));
-            let mut positions: SmallVec<[usize; 4]> = here.map(|(position, _)| position).collect();
+            let mut positions = SmallVec::<[usize; 4]>::new();
+            for (at, claim) in plan.claims.iter().enumerate() {
+                let is_here = self.home(policy.budget_of(claim)).is_some_and(|home| std::ptr::eq(home, link));
+                if is_here && chosen(at, claim) {
+                    positions.push(at);
+                }
+            }
             let group =
                 |&position: &usize| link.splits_subjects.then(|| plan.subject(&plan.claims[position]).0);
-            positions.sort_by_key(group);
+            if link.splits_subjects {
+                positions.sort_by_key(group);
+            }
             for positions in positions.chunk_by(|a, b| group(a) == group(b)) {
                 let (lane, mut part) = (link.lane(), plan.clone());
-                part.claims = positions.iter().map(|&position| plan.claims[position]).collect();
+                part.claims.clear();
+                part.claims.extend(positions.iter().map(|&position| plan.claims[position]));
+                part.claims.iter_mut().for_each(&change);
                 let answer = lane.send(policy, part, purpose, refused);
-                sent.push(Sent { positions: positions.into(), lane, answer });
+                sent.push(Sent { positions: SmallVec::from_slice(positions), lane, answer });
             }
         }
         sent

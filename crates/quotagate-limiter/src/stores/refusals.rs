@@ -10,6 +10,8 @@ use smallvec::SmallVec;
 const COUNTERS: usize = 100_000;
 /// How long a store that is up goes unasked.
 const FRESH: Micros = SECOND;
+/// The same for a `concurrent` budget, whose slots come free at any moment.
+const FRESH_SLOTS: Micros = SECOND / 200;
 
 pub(super) struct Refusals {
     /// The store's answer, and when it came.
@@ -41,7 +43,8 @@ impl Refusals {
         }
         let (answer, then) = self.answers.get(&key(budget, subject)[..])?;
         let age = (now - then).max(0);
-        let holds = if answer.blocks() { age < answer.reset && (age < FRESH || !is_up) } else { age < FRESH };
+        let is_fresh = age < if budget.holds_slot() { FRESH_SLOTS } else { FRESH };
+        let holds = if answer.blocks() { age < answer.reset && (is_fresh || !is_up) } else { is_fresh };
         if !holds || answer.limit != claim.limit {
             return None;
         }

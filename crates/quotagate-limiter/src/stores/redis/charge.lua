@@ -3,20 +3,22 @@
 -- A key is a hash of one subject's counters, and ARGV[1] is laid out in wire.rs. Numbers travel and rest
 -- as packed doubles, because Lua's text keeps only 14 digits. A counter's field holds its totals and its
 -- newest charge. Its older charges are in a second field, which is read only when one of them matters,
--- so a full counter costs what a fresh one does.
+-- so a full counter costs what a fresh one does. A hash stays in one piece of memory while no value is
+-- over 64 bytes, so the first field must not grow past that.
 
-local pack, read, call = struct.pack, struct.unpack, redis.call
+local pack, read, call, try, unpack = struct.pack, struct.unpack, redis.call, redis.pcall, unpack
 local floor, ceil, min, max, sub = math.floor, math.ceil, math.min, math.max, string.sub
 
 local ROLLING, FIXED, CALENDAR, BUCKET, CONCURRENT = 0, 1, 2, 3, 4
 local ENFORCE, ATTEMPT, OBSERVE, OVERDRAW, PARTIAL = 0, 1, 2, 3, 5
-local VERSION, HEAD, HEAD_SIZE, ENTRY = 1, '<Bdddddddd', 65, 16
-local SECOND, CELLS, MAX_TOTAL = 1000000, 60, 2 ^ 53
+local IN_TURN, LATE, TOGETHER = 0, 1, 2
+local VERSION, HEAD, HEAD_SIZE, ENTRY = 1, '<BddddHdddI5', 64, 16
+local SECOND, CELLS, MAX_TOTAL, MAX_KEPT, MAX_ARGUMENTS = 1000000, 60, 2 ^ 53, 2 ^ 40 - 1, 1000
 
 local time = call('TIME')
 local clock = time[1] * SECOND + time[2]
-local input = ARGV[1]
-local deadline, term_count, request_count, at = read('<dI4I4', input)
+local keys, input = KEYS, ARGV[1]
+local deadline, has_sums, term_count, shape_count, request_count, at = read('<dBI4I4I4', input)
 
 local terms = {}
 for index = 1, term_count do
@@ -25,62 +27,67 @@ for index = 1, term_count do
     read('<I4c0BBdddddddd', input, at)
   if ends <= clock then ends = next_ends end
   if ends <= clock or ends > clock + 2 * window then ends = clock + window end
+  local cell = max(floor(window / CELLS), 1)
   terms[index] = {
     field = field, algorithm = algorithm, mode = mode, window = window, limit = limit, capacity = capacity,
-    cost = cost, ends = ends, undo = undo, undo_stamp = undo_stamp, cell = max(floor(window / CELLS), 1),
+    cost = cost, ends = ends, undo = undo, undo_stamp = undo_stamp, cell = cell,
+    cell_start = clock - clock % cell, tail_field = field .. '+',
   }
 end
 
--- `stamp` and `amount` are the newest charge, `older` is the number of others, and `oldest` the first
--- stamp of all. A counter's time is `lead` ahead of the clock, so that it never runs backwards.
-local function decode(key, term, value)
-  local version, total, oldest, stamp, amount, older, seen, lead, sum
-  if value and #value == HEAD_SIZE then
-    version, total, oldest, stamp, amount, older, seen, lead, sum = read(HEAD, value)
-  end
-  if version ~= VERSION or sum ~= total + oldest + stamp + amount + older + seen + lead then
-    total, oldest, stamp, amount, older, seen, lead = 0, 0, 0, 0, 0, 0, 0
-  end
-  local stepped_back = clock + lead < seen
-  if stepped_back then lead = seen - clock end
-  return {
-    key = key, term = term, total = total, oldest = oldest, stamp = stamp, amount = amount, older = older,
-    now = clock + lead, changed = stepped_back,
-  }
-end
-
--- The field with the empty name says until when the key is kept, once negated as a check.
-local counters, loaded, kept_until, last_counter, foreign = {}, 0, {}, {}, {}
-local fields, owners = {''}, {}
-for index = 1, #KEYS do
-  local key, count, term = KEYS[index]
+local shapes = {}
+for index = 1, shape_count do
+  local owners, fields, sums, count, term = {}, {}, {}
   count, at = read('<I4', input, at)
   for position = 1, count do
-    term, at = read('<I4', input, at)
-    owners[position] = terms[term]
-    fields[position + 1] = terms[term].field
+    term, sums[position], at = read('<I4d', input, at)
+    owners[position], fields[position] = terms[term], terms[term].field
   end
-  local values = redis.pcall('HMGET', key, unpack(fields, 1, count + 1))
+  shapes[index] = {terms = owners, fields = fields, sums = sums}
+end
+
+local shape_of, stored, foreign = {}, {}, {}
+for index = 1, #keys do
+  local shape
+  shape, at = read('<I4', input, at)
+  shape = shapes[shape]
+  local values = try('HMGET', keys[index], unpack(shape.fields))
   if values.err then
     if not string.find(values.err, 'WRONGTYPE') then return values end
     values, foreign[index] = {}, true
   end
-  local kept = 0
-  if values[1] then
-    local stated, negated = 0, 1
-    if #values[1] == 16 then stated, negated = read('<dd', values[1]) end
-    kept = stated == -negated and stated or clock + call('PTTL', key) * 1000
+  shape_of[index], stored[index] = shape, values
+end
+
+local function new_counter()
+  return {
+    key = false, term = false, total = 0, oldest = 0, stamp = 0, amount = 0, older = 0, now = 0, kept = 0,
+    changed = false, tail = false, tail_changed = false,
+  }
+end
+
+-- `stamp` and `amount` are the newest charge, `older` is the number of others, and `oldest` the first
+-- stamp of all. A counter's time is `lead` ahead of the clock, so that it never runs backwards. Its key
+-- does not expire before the second `kept`.
+local function decode(c, key, term, value)
+  local version, total, oldest, stamp, amount, older, seen, lead, sum, kept
+  if value and #value == HEAD_SIZE then
+    version, total, oldest, stamp, amount, older, seen, lead, sum, kept = read(HEAD, value)
   end
-  for position = 1, count do
-    counters[loaded + position] = decode(key, owners[position], values[position + 1])
+  if version ~= VERSION or sum ~= total + oldest + stamp + amount + older + seen + lead + kept then
+    total, oldest, stamp, amount, older, seen, lead, kept = 0, 0, 0, 0, 0, 0, 0, 0
   end
-  loaded = loaded + count
-  kept_until[index], last_counter[index] = kept, loaded
+  local now = clock + lead
+  local stepped_back = now < seen
+  if stepped_back then now = seen end
+  c.key, c.term, c.total, c.oldest, c.stamp, c.amount, c.older = key, term, total, oldest, stamp, amount, older
+  c.now, c.kept, c.changed, c.tail, c.tail_changed = now, kept, stepped_back, false, false
+  return c
 end
 
 local function older_charges(c)
   if not c.tail then
-    c.tail = c.older > 0 and call('HGET', c.key, c.term.field .. '+') or ''
+    c.tail = c.older > 0 and call('HGET', c.key, c.term.tail_field) or ''
     if #c.tail ~= c.older * ENTRY then
       c.tail, c.older, c.tail_changed = pack('<dd', c.oldest, c.total - c.amount), 1, true
     end
@@ -150,7 +157,8 @@ local function time_until(c, t, target)
       if left <= target then last = stamp break end
     end
   end
-  return max(last + t.window - c.now, 0)
+  local wait = last + t.window - c.now
+  return wait > 0 and wait or 0
 end
 
 -- Spends `amount`, and returns the stamp that a refund must name.
@@ -161,7 +169,7 @@ local function add(c, t, amount)
   elseif algorithm == CONCURRENT then
     stamp = stamp - stamp % t.cell
   end
-  amount = min(amount, MAX_TOTAL - c.total)
+  if amount > MAX_TOTAL - c.total then amount = MAX_TOTAL - c.total end
   c.changed = true
   if c.total == 0 then
     c.total, c.oldest, c.stamp, c.amount = amount, stamp, stamp, amount
@@ -218,78 +226,181 @@ local function refund(c, t)
   end
 end
 
-local replies, replied = {pack('<dB', clock, clock > deadline and 1 or 0)}, 1
-local claim_counter, claim_terms, claim_used = {}, {}, {}
-for _ = 1, request_count do
-  local perishable, refused, count
-  perishable, refused, count, at = read('<BBI4', input, at)
-  -- A server that was frozen must not charge requests that were decided without it long ago.
-  if perishable == 1 and clock > deadline then at, count = at + 8 * count, 0 end
-  local admitted = refused == 0
-  for index = 1, count do
-    local c, t
-    c, t, at = read('<I4I4', input, at)
-    c, t = counters[c], terms[t]
-    if t.undo > 0 then refund(c, t) end
-    local spent = used(c, t)
-    if t.mode <= ATTEMPT and t.cost > 0 and t.cost > t.capacity - spent then admitted = false end
-    claim_counter[index], claim_terms[index], claim_used[index] = c, t, spent
-  end
-  for index = 1, count do
-    local c, t, spent = claim_counter[index], claim_terms[index], claim_used[index]
-    local mode, cost, capacity, granted, stamp = t.mode, t.cost, t.capacity, 0, 0
-    local fits = cost == 0 or cost <= capacity - spent
-    if fits and (mode == ATTEMPT or admitted and (mode == ENFORCE or mode == OBSERVE)) or mode == OVERDRAW then
-      granted = cost
-    elseif mode == PARTIAL and admitted then
-      granted = min(cost, capacity - spent)
-    end
-    if granted > 0 then stamp, spent = add(c, t, granted), spent + granted else granted = 0 end
-    local target = (spent < capacity and spent or capacity) - 1
-    if not admitted and mode <= ATTEMPT and cost > 0 and cost <= capacity and cost > capacity - spent then
-      target = capacity - cost
-    end
-    replied = replied + 1
-    replies[replied] = pack('<Bdddd', fits and 1 or 0, granted, spent, time_until(c, t, target), stamp)
-  end
-end
+-- Nothing is written until every request is decided.
+local writes, written, last_write, expiries = {}, 0, {}, {}
 
-local first, writes = 1, {}
-for index = 1, #KEYS do
-  local key, count, needed, slack = KEYS[index], 0, 0, 0
-  for position = first, last_counter[index] do
+-- Notes what to write of a key's counters, and whether the key must last longer.
+local function stage(index, counters, first, last)
+  local needed, slack, kept = 0, 0, 0
+  for position = first, last do
     local c = counters[position]
-    local t, lead = c.term, c.now - clock
+    local t = c.term
+    if c.kept > kept then kept = c.kept end
     if c.total > 0 then
       -- A bucket's debt lasts as long as its figure makes it.
-      local ends = c.stamp - lead + (t.algorithm == BUCKET and time_to_drain(t, owed(c, t)) or t.window)
+      local ends = c.stamp - (c.now - clock) + (t.algorithm == BUCKET and time_to_drain(t, owed(c, t)) or t.window)
       if ends > needed then needed, slack = ends, t.cell end
-      if c.changed then
-        local total, oldest, stamp, amount, older, now = c.total, c.oldest, c.stamp, c.amount, c.older, c.now
-        local sum = total + oldest + stamp + amount + older + now + lead
-        writes[count + 1] = t.field
-        writes[count + 2] = pack(HEAD, VERSION, total, oldest, stamp, amount, older, now, lead, sum)
-        count = count + 2
-        if c.tail_changed then
-          writes[count + 1], writes[count + 2], count = t.field .. '+', c.tail, count + 2
-        end
-      end
-    elseif c.changed and not foreign[index] then
-      call('HDEL', key, t.field, t.field .. '+')
     end
   end
-  first = last_counter[index] + 1
-  -- The slack lets most charges leave the expiry alone.
-  local prolong = needed > max(kept_until[index], clock)
-  if prolong then
-    needed = needed + max(slack, SECOND)
-    writes[count + 1], writes[count + 2], count = '', pack('<dd', needed, -needed), count + 2
+  if needed > kept * SECOND and needed > clock then
+    -- The slack lets most charges leave the expiry alone. Other counters may have set a later one.
+    local left = foreign[index] and 0 or call('PTTL', keys[index]) * 1000
+    kept = ceil((needed + slack) / SECOND)
+    if clock + left >= kept * SECOND then
+      kept = min(floor((clock + left) / SECOND), MAX_KEPT)
+    else
+      expiries[index] = string.format('%.0f', (kept * SECOND - clock) / 1000 + 1)
+      kept = min(kept, MAX_KEPT)
+    end
   end
-  if count > 0 then
+  local count = written
+  for position = first, last do
+    local c = counters[position]
+    local t, total = c.term, c.total
+    if c.changed and total > 0 then
+      local oldest, stamp, amount, older, now = c.oldest, c.stamp, c.amount, c.older, c.now
+      local lead = now - clock
+      local sum = total + oldest + stamp + amount + older + now + lead + kept
+      writes[count + 1] = t.field
+      writes[count + 2] = pack(HEAD, VERSION, total, oldest, stamp, amount, older, now, lead, sum, kept)
+      count = count + 2
+      if c.tail_changed then
+        writes[count + 1], writes[count + 2], count = t.tail_field, c.tail, count + 2
+      end
+    elseif c.changed and not foreign[index] then
+      call('HDEL', c.key, t.field, t.tail_field)
+    end
+  end
+  written, last_write[index] = count, count
+end
+
+-- Each counter's `used` before its sum was charged, its reset and its stamp.
+local figures, figured = {}, 0
+
+-- The commonest case, without tables or calls: a key's counters are rolling ones that have room and
+-- nothing to expire, and it lasts long enough. Otherwise this returns false, having noted nothing.
+local function charge_briefly(index, owners, sums, values)
+  local writes, figures, count, last, now = writes, figures, written, figured, clock
+  for position = 1, #owners do
+    local t, value, cost = owners[position], values[position], sums[position]
+    if t.algorithm ~= ROLLING or not value or #value ~= HEAD_SIZE then return false end
+    local version, total, oldest, stamp, amount, older, seen, lead, sum, kept = read(HEAD, value)
+    local window = t.window
+    if version ~= VERSION or sum ~= total + oldest + stamp + amount + older + seen + lead + kept
+      or lead ~= 0 or now < seen or oldest + window <= now or now + window > kept * SECOND
+      or cost > t.capacity - total then
+      return false
+    end
+    if t.cell_start <= stamp then
+      amount = amount + cost
+      if older == 0 then oldest = now end
+    else
+      local tail = older > 0 and call('HGET', keys[index], t.tail_field) or ''
+      if #tail ~= older * ENTRY then return false end
+      writes[count + 1], writes[count + 2] = t.tail_field, tail .. pack('<dd', stamp, amount)
+      count, older, amount = count + 2, older + 1, cost
+    end
+    figures[last + 1], figures[last + 2], figures[last + 3] = total, oldest + window - now, now
+    total = total + cost
+    sum = total + oldest + now + amount + older + now + kept
+    writes[count + 1] = t.field
+    writes[count + 2] = pack(HEAD, VERSION, total, oldest, now, amount, older, now, 0, sum, kept)
+    count, last = count + 2, last + 3
+  end
+  written, figured, last_write[index] = count, last, count
+  return true
+end
+
+-- Most batches fit whole, and then one charge a counter does for all of their requests.
+local function decide_together()
+  local counters = {}
+  for index = 1, #keys do
+    local shape, values = shape_of[index], stored[index]
+    local owners, sums = shape.terms, shape.sums
+    if not charge_briefly(index, owners, sums, values) then
+      for position = 1, #owners do
+        local c, t, sum = counters[position] or new_counter(), owners[position], sums[position]
+        local spent = used(decode(c, keys[index], t, values[position]), t)
+        if sum > t.capacity - spent then return end
+        local stamp = add(c, t, sum)
+        figures[figured + 1], figures[figured + 2] = spent, time_until(c, t, spent + sum - 1)
+        figures[figured + 3], figured, counters[position] = stamp, figured + 3, c
+      end
+      stage(index, counters, 1, #owners)
+    end
+  end
+  local replies = {pack('<dB', clock, TOGETHER)}
+  for first = 1, figured, MAX_ARGUMENTS do
+    local count = min(figured - first + 1, MAX_ARGUMENTS)
+    replies[#replies + 1] = pack('<' .. string.rep('d', count), unpack(figures, first, first + count - 1))
+  end
+  return replies
+end
+
+local function decide_in_turn()
+  local counters, loaded = {}, 0
+  for index = 1, #keys do
+    local owners, values = shape_of[index].terms, stored[index]
+    for position = 1, #owners do
+      counters[loaded + position] = decode(new_counter(), keys[index], owners[position], values[position])
+    end
+    loaded = loaded + #owners
+  end
+  local replies, replied = {pack('<dB', clock, clock > deadline and LATE or IN_TURN)}, 1
+  local claim_counter, claim_terms, claim_used = {}, {}, {}
+  for _ = 1, request_count do
+    local perishable, refused, count
+    perishable, refused, count, at = read('<BBI4', input, at)
+    -- A server that was frozen must not charge requests that were decided without it long ago.
+    if perishable == 1 and clock > deadline then at, count = at + 8 * count, 0 end
+    local admitted = refused == 0
+    for index = 1, count do
+      local c, t
+      c, t, at = read('<I4I4', input, at)
+      c, t = counters[c], terms[t]
+      if t.undo > 0 then refund(c, t) end
+      local spent = used(c, t)
+      if t.mode <= ATTEMPT and t.cost > 0 and t.cost > t.capacity - spent then admitted = false end
+      claim_counter[index], claim_terms[index], claim_used[index] = c, t, spent
+    end
+    for index = 1, count do
+      local c, t, spent = claim_counter[index], claim_terms[index], claim_used[index]
+      local mode, cost, capacity, granted, stamp = t.mode, t.cost, t.capacity, 0, 0
+      local fits = cost == 0 or cost <= capacity - spent
+      if fits and (mode == ATTEMPT or admitted and (mode == ENFORCE or mode == OBSERVE)) or mode == OVERDRAW then
+        granted = cost
+      elseif mode == PARTIAL and admitted then
+        granted = min(cost, capacity - spent)
+      end
+      if granted > 0 then stamp, spent = add(c, t, granted), spent + granted else granted = 0 end
+      local target = (spent < capacity and spent or capacity) - 1
+      if not admitted and mode <= ATTEMPT and cost > 0 and cost <= capacity and cost > capacity - spent then
+        target = capacity - cost
+      end
+      replied = replied + 1
+      replies[replied] = pack('<Bdddd', fits and 1 or 0, granted, spent, time_until(c, t, target), stamp)
+    end
+  end
+  written, expiries, loaded = 0, {}, 0
+  for index = 1, #keys do
+    local count = #shape_of[index].terms
+    stage(index, counters, loaded + 1, loaded + count)
+    loaded = loaded + count
+  end
+  return replies
+end
+
+local replies = has_sums == 1 and clock <= deadline and decide_together() or decide_in_turn()
+
+local first = 1
+for index = 1, #keys do
+  local key, last = keys[index], last_write[index]
+  if last >= first then
     if foreign[index] then call('DEL', key) end
-    call('HSET', key, unpack(writes, 1, count))
-    if prolong then call('PEXPIRE', key, string.format('%.0f', (needed - clock) / 1000 + 1)) end
+    call('HSET', key, unpack(writes, first, last))
+    first = last + 1
   end
+  if expiries[index] then call('PEXPIRE', key, expiries[index]) end
 end
 
 return table.concat(replies)

@@ -3,6 +3,6 @@ for _, key in ipairs(KEYS) do
   local fields = redis.pcall('HKEYS', key)
   if fields.err then redis.call('DEL', key) end
   for _, field in ipairs(fields) do
-    if field ~= '' and not string.find(field, '/concurrent%+?$') then redis.call('HDEL', key, field) end
+    if not string.find(field, '/concurrent%+?$') then redis.call('HDEL', key, field) end
   end
 end

@@ -92,11 +92,10 @@ impl Redis {
 
     async fn call(&self, connection: &Connection, jobs: &mut [Job]) -> Result<(), Fault> {
         let clock = self.clock_at_start.load(Relaxed) + micros(self.started.elapsed());
-        let (keys, argument) =
-            wire::encode(&self.settings.prefix, jobs, clock, clock + micros(self.patience));
-        match connection.run::<Vec<u8>>(&self.charge, &keys, &[&argument]).await {
+        let call = wire::encode(&self.settings.prefix, jobs, clock, clock + micros(self.patience));
+        match connection.run::<Vec<u8>>(&self.charge, &call.keys, &[&call.argument]).await {
             Ok(reply) => {
-                self.note_clock(wire::decode(&reply, jobs).ok_or(Fault::from("its answer is too short"))?);
+                self.note_clock(call.decode(&reply, jobs).ok_or(Fault::from("its answer is too short"))?);
                 Ok(())
             }
             Err(error) => {

@@ -1,15 +1,18 @@
 //! What `charge.lua` is told, and what it answers. All numbers are little-endian; positions start at 1.
 //!
 //! ```text
-//! call:    deadline f64 | terms u32 | requests u32 | each terms | each key's counters | each request
+//! call:    deadline f64 | has sums u8 | terms u32 | shapes u32 | requests u32
+//!          | each terms | each shape | each key's shape u32 | each request
 //! terms:   field (u32 length, text) | algorithm u8 | mode u8 | window, limit, capacity, cost,
 //!          the period's end, the next one's, the amount to undo, its stamp: f64
-//! key:     counters u32 | each one's terms u32
+//! shape:   counters u32 | each one's terms u32 and the sum of its costs f64
 //! request: perishable u8 | refused u8 | claims u32 | each one's counter u32 and terms u32
-//! reply:   clock f64 | late u8 | each claim's fits u8 and granted, used, reset, stamp: f64
+//! reply:   clock f64 | in turn or late u8 | each claim's fits u8 and granted, used, reset, stamp: f64
+//!     or:  clock f64 | together u8 | each counter's used before, reset, stamp: f64
 //! ```
 //!
-//! Terms and counters that several requests share are sent, read and written once.
+//! Terms and counters that several requests share are sent, read and written once. Where all requests
+//! only spend, and every counter has room for its sum, the script never looks at them one by one.
 
 use std::collections::HashMap;
 
@@ -22,6 +25,9 @@ use crate::stores::job::{Job, Outcome, Purpose};
 /// Leaves nothing that a cluster or a key pattern gives a meaning to.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'@');
 const CLAIM_REPLY: usize = 33;
+const COUNTER_REPLY: usize = 24;
+const LATE: u8 = 1;
+const TOGETHER: u8 = 2;
 
 pub(super) fn key(prefix: &str, subject: &[u8]) -> String {
     let mut key = String::with_capacity(prefix.len() + 6 + 3 * subject.len());
@@ -30,62 +36,132 @@ pub(super) fn key(prefix: &str, subject: &[u8]) -> String {
     key
 }
 
-/// The keys and the argument for `jobs`. `clock` is the server's, as far as it is known.
-pub(super) fn encode(prefix: &str, jobs: &[Job], clock: Micros, deadline: Micros) -> (Vec<String>, Vec<u8>) {
-    let mut call = Call { clock, ..Call::default() };
+/// A call of the script.
+pub(super) struct Encoded {
+    pub(super) keys: Vec<String>,
+    pub(super) argument: Vec<u8>,
+    /// The position of each claim's counter among all of the call's.
+    counter_of: Vec<usize>,
+}
+
+/// `clock` is the server's, as far as it is known.
+pub(super) fn encode(prefix: &str, jobs: &[Job], clock: Micros, deadline: Micros) -> Encoded {
+    let (rows, row_of) = (Vec::with_capacity(jobs.len() + 1), HashMap::with_capacity(jobs.len() + 1));
+    let mut call = Call { clock, rows, row_of, has_sums: true, ..Call::default() };
     let mut claims = Vec::with_capacity(jobs.len() * 4);
-    for job in jobs {
+    for (number, job) in jobs.iter().enumerate() {
+        call.has_sums &= !job.refused;
         for claim in &job.plan.claims {
-            claims.push(call.place(job.policy.budget_of(claim), job.plan.subject(claim).0, claim));
+            claims.push(call.place(job.policy.budget_of(claim), job.plan.subject(claim).0, claim, number));
         }
     }
-    let mut out = Vec::with_capacity(16 + call.encoded_terms.len() + 20 * claims.len());
-    out.extend((deadline as f64).to_le_bytes());
-    put(&mut out, call.terms.len());
-    put(&mut out, jobs.len());
-    out.extend(&call.encoded_terms);
-    let (mut firsts, mut next) = (Vec::with_capacity(call.rows.len()), 1);
+    let (mut shapes, mut shape_of) = (Vec::<&[Counter]>::new(), Vec::with_capacity(call.rows.len()));
+    let (mut firsts, mut next) = (Vec::with_capacity(call.rows.len()), 0);
     for (_, counters) in &call.rows {
-        put(&mut out, counters.len());
-        counters.iter().for_each(|&(_, terms)| put(&mut out, terms + 1));
+        let same =
+            |shape: &&[Counter]| shape.iter().map(Counter::sent).eq(counters.iter().map(Counter::sent));
+        shape_of.push(shapes.iter().position(same).unwrap_or_else(|| {
+            shapes.push(counters);
+            shapes.len() - 1
+        }));
         firsts.push(next);
         next += counters.len();
     }
-    let mut claims = claims.into_iter();
+
+    let mut out = Vec::with_capacity(128 + call.encoded_terms.len() + 20 * claims.len());
+    out.extend((deadline as f64).to_le_bytes());
+    out.push(call.has_sums.into());
+    [call.terms.len(), shapes.len(), jobs.len()].into_iter().for_each(|count| put(&mut out, count));
+    out.extend(&call.encoded_terms);
+    for shape in shapes {
+        put(&mut out, shape.len());
+        for (terms, sum) in shape.iter().map(Counter::sent) {
+            put(&mut out, terms + 1);
+            out.extend((sum as f64).to_le_bytes());
+        }
+    }
+    shape_of.into_iter().for_each(|shape| put(&mut out, shape + 1));
+    let counter_of: Vec<_> = claims.iter().map(|&[row, counter, _]| firsts[row] + counter).collect();
+    let mut claims = counter_of.iter().zip(claims);
     for job in jobs {
         out.extend([u8::from(job.purpose == Purpose::Ask), u8::from(job.refused)]);
         put(&mut out, job.plan.claims.len());
-        for [row, counter, terms] in claims.by_ref().take(job.plan.claims.len()) {
-            put(&mut out, firsts[row] + counter);
+        for (counter, [.., terms]) in claims.by_ref().take(job.plan.claims.len()) {
+            put(&mut out, counter + 1);
             put(&mut out, terms + 1);
         }
     }
-    (call.rows.iter().map(|(subject, _)| key(prefix, subject)).collect(), out)
+    let keys = call.rows.iter().map(|(subject, _)| key(prefix, subject)).collect();
+    Encoded { keys, argument: out, counter_of }
 }
 
-/// Fills in the jobs, and returns the server's clock.
-pub(super) fn decode(reply: &[u8], jobs: &mut [Job]) -> Option<Micros> {
-    let (clock, rest) = reply.split_first_chunk()?;
-    let (late, rest) = rest.split_first()?;
-    let mut results = rest.as_chunks::<CLAIM_REPLY>().0.iter();
+impl Encoded {
+    /// Fills in the jobs, and returns the server's clock.
+    pub(super) fn decode(&self, reply: &[u8], jobs: &mut [Job]) -> Option<Micros> {
+        let (clock, rest) = reply.split_first_chunk()?;
+        match rest.split_first()? {
+            (&TOGETHER, counters) => self.share_out(counters, jobs)?,
+            (&manner, claims) => read_claims(claims, manner == LATE, jobs)?,
+        }
+        Some(f64::from_le_bytes(*clock) as Micros)
+    }
+
+    /// Gives each claim the figures that it would have had in its turn.
+    fn share_out(&self, reply: &[u8], jobs: &mut [Job]) -> Option<()> {
+        let results = reply.as_chunks::<COUNTER_REPLY>().0;
+        let mut used: Vec<_> = results.iter().map(|result| number(result, 0) as u64).collect();
+        let mut counters = self.counter_of.iter();
+        for job in jobs {
+            for (claim, &counter) in job.plan.claims.iter_mut().zip(&mut counters) {
+                let result = results.get(counter)?;
+                used[counter] = used[counter].saturating_add(claim.cost);
+                (claim.fits, claim.granted, claim.used) = (true, claim.cost, used[counter]);
+                (claim.reset, claim.stamp) = (number(result, 1) as Micros, number(result, 2) as Micros);
+            }
+            job.outcome = Outcome::Done;
+        }
+        Some(())
+    }
+}
+
+fn read_claims(reply: &[u8], is_late: bool, jobs: &mut [Job]) -> Option<()> {
+    let mut results = reply.as_chunks::<CLAIM_REPLY>().0.iter();
     for job in jobs {
-        if *late == 1 && job.purpose == Purpose::Ask {
+        if is_late && job.purpose == Purpose::Ask {
             job.outcome = Outcome::NotRun;
             continue;
         }
         for claim in &mut job.plan.claims {
             let [fits, numbers @ ..] = results.next()?;
-            let number = |position: usize| f64::from_le_bytes(numbers.as_chunks().0[position]);
-            (claim.fits, claim.granted, claim.used) = (*fits == 1, number(0) as u64, number(1) as u64);
-            (claim.reset, claim.stamp) = (number(2) as Micros, number(3) as Micros);
+            let [granted, used, reset, stamp] = [0, 1, 2, 3].map(|position| number(numbers, position));
+            (claim.fits, claim.granted, claim.used) = (*fits == 1, granted as u64, used as u64);
+            (claim.reset, claim.stamp) = (reset as Micros, stamp as Micros);
         }
         job.outcome = Outcome::Done;
     }
-    Some(f64::from_le_bytes(*clock) as Micros)
+    Some(())
 }
 
-/// A subject, and the field and terms of each of its counters.
-type Row<'a> = (&'a [u8], SmallVec<[(usize, usize); 4]>);
+fn number(numbers: &[u8], position: usize) -> f64 {
+    f64::from_le_bytes(numbers.as_chunks().0[position])
+}
+
+/// A subject and its counters.
+type Row<'a> = (&'a [u8], SmallVec<[Counter; 4]>);
+
+struct Counter {
+    field: usize,
+    /// Those of its first claim.
+    terms: usize,
+    sum: u64,
+    last_job: Option<usize>,
+}
+
+impl Counter {
+    fn sent(&self) -> (usize, u64) {
+        (self.terms, self.sum)
+    }
+}
 
 #[derive(Default)]
 struct Call<'a> {
@@ -96,6 +172,8 @@ struct Call<'a> {
     encoded_terms: Vec<u8>,
     rows: Vec<Row<'a>>,
     row_of: HashMap<&'a [u8], usize>,
+    /// Whether charging each counter its sum, if that fits, is the same as charging claim by claim.
+    has_sums: bool,
 }
 
 struct Terms<'a> {
@@ -106,7 +184,7 @@ struct Terms<'a> {
 
 impl<'a> Call<'a> {
     /// The positions of a claim's row, of its counter in that row, and of its terms.
-    fn place(&mut self, budget: &'a Budget, subject: &'a [u8], claim: &Claim) -> [usize; 3] {
+    fn place(&mut self, budget: &'a Budget, subject: &'a [u8], claim: &Claim, job: usize) -> [usize; 3] {
         let terms = self.terms(budget, claim);
         let field = self.terms[terms].field;
         let row = match self.rows.last() {
@@ -117,11 +195,17 @@ impl<'a> Call<'a> {
             }),
         };
         let counters = &mut self.rows[row].1;
-        let counter = counters.iter().position(|&(known, _)| known == field).unwrap_or_else(|| {
-            counters.push((field, terms));
+        let position = counters.iter().position(|known| known.field == field).unwrap_or_else(|| {
+            counters.push(Counter { field, terms, sum: 0, last_job: None });
             counters.len() - 1
         });
-        [row, counter, terms]
+        let counter = &mut counters[position];
+        let Terms { budget: first, asked: (_, limit, ..), .. } = self.terms[counter.terms];
+        let only_spends = claim.mode != Mode::Peek && claim.cost > 0 && claim.granted == 0;
+        let is_alike = std::ptr::eq(first, budget) && limit == claim.limit;
+        self.has_sums &= only_spends && is_alike && counter.last_job != Some(job);
+        (counter.sum, counter.last_job) = (counter.sum.saturating_add(claim.cost), Some(job));
+        [row, position, terms]
     }
 
     fn terms(&mut self, budget: &'a Budget, claim: &Claim) -> usize {

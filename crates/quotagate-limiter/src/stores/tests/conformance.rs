@@ -88,9 +88,14 @@ impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
         for step in 0..steps {
             now += if random.u8(..100) == 0 { 70 * SECOND } else { random.i64(0..stride) };
             let (mut asked, mut expected) = (Vec::new(), Vec::new());
+            // Redis charges a batch that only spends in one step, if it fits.
+            let only_spends = random.u8(..3) == 0;
             for _ in 0..random.usize(1..4) {
-                let (mut plan, refused) = (random_plan(&policy, &mut random), random.u8(..10) == 0);
-                if !charged.is_empty() && random.u8(..4) == 0 {
+                let (mut plan, refused) =
+                    (random_plan(&policy, &mut random), !only_spends && random.u8(..10) == 0);
+                if only_spends {
+                    plan.claims.retain(|claim| claim.mode != Mode::Peek);
+                } else if !charged.is_empty() && random.u8(..4) == 0 {
                     let recent = charged.len().saturating_sub(random.usize(1..40));
                     plan = refund_of(&charged.remove(recent), |_| true);
                 }
@@ -219,8 +224,8 @@ async fn damage_on_redis_stays_with_its_counter() {
     assert_eq!(used(10).await, [2, 2, 2, 2]);
     for (second, damage, expected) in [
         (20, &["HSET", key, "a/user/rolling+", "short"][..], [3, 3, 3, 3]),
-        (21, &["HSET", key, "a/user/rolling+", &"x".repeat(32), "", "junk"], [4, 4, 4, 4]),
-        (22, &["HSET", key, "a/user/rolling", &"\u{1}".repeat(65)], [1, 5, 5, 5]),
+        (21, &["HSET", key, "a/user/rolling+", &"x".repeat(32), "other", "junk"], [4, 4, 4, 4]),
+        (22, &["HSET", key, "a/user/rolling", &"\u{1}".repeat(64)], [1, 5, 5, 5]),
         (23, &["SET", key, "foreign"], [1, 1, 6, 6]),
     ] {
         server.call(damage).unwrap();

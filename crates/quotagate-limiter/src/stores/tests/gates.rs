@@ -134,6 +134,20 @@ async fn a_slot_is_held_while_its_request_lives_and_lapses_with_its_node() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_slot_that_another_node_frees_is_soon_seen_and_a_flood_shares_calls() {
+    let ([a, b], _) = nodes(&budget("api", 1, "algorithm = \"concurrent\"")).await;
+    let held = a.ask("/", 1).await;
+    let before = b.calls();
+    for _ in 0..100 {
+        assert_eq!(wait(&b).await, 1);
+    }
+    assert_eq!(b.calls() - before, 1);
+    drop(held);
+    sleep(Duration::from_millis(20)).await;
+    assert_eq!(wait(&b).await, 0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_clean_stop_frees_the_slots() {
     let ([a, b], _) = nodes(&budget("api", 1, "algorithm = \"concurrent\"")).await;
     let _held = a.ask("/", 1).await;
