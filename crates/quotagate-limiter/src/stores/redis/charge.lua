@@ -80,8 +80,9 @@ local function decode(c, key, term, value)
   local now = clock + lead
   local stepped_back = now < seen
   if stepped_back then now = seen end
-  c.key, c.term, c.total, c.oldest, c.stamp, c.amount, c.older = key, term, total, oldest, stamp, amount, older
-  c.now, c.kept, c.changed, c.tail, c.tail_changed = now, kept, stepped_back, false, false
+  c.total, c.oldest, c.stamp, c.amount, c.older = total, oldest, stamp, amount, older
+  c.key, c.term, c.now, c.kept = key, term, now, kept
+  c.changed, c.tail, c.tail_changed = stepped_back, false, false
   return c
 end
 
@@ -226,7 +227,7 @@ local function refund(c, t)
   end
 end
 
--- Nothing is written until every request is decided.
+-- Nothing is written until every request is decided: the batch may yet have to be taken in turn.
 local writes, written, last_write, expiries = {}, 0, {}, {}
 
 -- Notes what to write of a key's counters, and whether the key must last longer.
@@ -238,7 +239,8 @@ local function stage(index, counters, first, last)
     if c.kept > kept then kept = c.kept end
     if c.total > 0 then
       -- A bucket's debt lasts as long as its figure makes it.
-      local ends = c.stamp - (c.now - clock) + (t.algorithm == BUCKET and time_to_drain(t, owed(c, t)) or t.window)
+      local life = t.algorithm == BUCKET and time_to_drain(t, owed(c, t)) or t.window
+      local ends = c.stamp - (c.now - clock) + life
       if ends > needed then needed, slack = ends, t.cell end
     end
   end
@@ -268,6 +270,7 @@ local function stage(index, counters, first, last)
         writes[count + 1], writes[count + 2], count = t.tail_field, c.tail, count + 2
       end
     elseif c.changed and not foreign[index] then
+      -- Only a batch that was taken in turn, and so is final, leaves a counter empty.
       call('HDEL', c.key, t.field, t.tail_field)
     end
   end

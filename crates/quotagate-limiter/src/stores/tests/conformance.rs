@@ -21,6 +21,8 @@ use crate::stores::store::Store;
 /// A real Unix time, whose microseconds need 16 digits.
 const START: Micros = 1_800_000_000_123_457;
 const DAY: Micros = 86_400 * SECOND;
+/// Where Redis keeps the counters of caller 1.
+const KEY: &str = "count/a%04%C0%00%02%01";
 const ALGORITHMS: [&str; 5] = ["rolling", "fixed", "calendar", "bucket", "concurrent"];
 
 /// A store whose clock the suite sets.
@@ -63,7 +65,7 @@ impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
     }
 
     async fn conforms(&self, steps: usize) {
-        for seed in 0..4 {
+        for seed in 0..6 {
             self.matches_memory(seed, steps).await;
             self.store.clear(&[]).await.unwrap();
         }
@@ -74,14 +76,16 @@ impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
     async fn matches_memory(&self, seed: u64, steps: usize) {
         // Odd seeds fill their counters with small charges; even ones often find them spent or empty.
         let (limit, stride) = if seed % 2 == 1 { (900, 2 * SECOND) } else { (30, 9 * SECOND) };
+        // Redis has a short way for subjects whose counters are all rolling.
+        let (algorithms, stride) = if seed < 4 { (ALGORITHMS, stride) } else { (["rolling"; 5], stride / 3) };
         let budget = |(index, algorithm)| {
             let per = if index % 2 == 0 { "address" } else { "global" };
-            let name = format!("{algorithm}-{seed}");
+            let name = format!("{algorithm}-{seed}-{index}");
             format!(
                 "[budget.{name}]\nalgorithm = \"{algorithm}\"\nper = \"{per}\"\nlimit = {limit}\nwindow = \"1m\"\n"
             )
         };
-        let mut policy = super::policy(&ALGORITHMS.into_iter().enumerate().map(budget).collect::<String>());
+        let mut policy = super::policy(&algorithms.into_iter().enumerate().map(budget).collect::<String>());
         let (memory, mut random) = (Counters::new(1 << 30), Rng::with_seed(seed));
         memory.adopt(&mut policy);
         let (policy, mut now, mut charged) = (Arc::new(policy), START, Vec::<Plan>::new());
@@ -208,6 +212,40 @@ async fn redis_conforms() {
 
 #[tokio::test]
 #[ignore = "needs Redis"]
+async fn a_key_on_redis_lasts_as_long_as_its_longest_counter() {
+    let server = servers::Redis::start().unwrap();
+    let subject = redis(&server).await;
+    for (name, window, hours) in
+        [("a", "1h", 1), ("b", "1m", 1), ("b", "1m", 1), ("a", "5h", 5), ("c", "2h", 5)]
+    {
+        let policy = Arc::new(super::policy(&format!("[budget.{name}]\nlimit = 9\nwindow = \"{window}\"")));
+        subject.charge(&policy, 1, START).await;
+        let seconds: i64 = server.call(&["TTL", KEY]).unwrap().parse().unwrap();
+        assert!((hours * 3600..hours * 3700).contains(&seconds), "{seconds} s after {name}, {window}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn a_full_batch_of_many_counters_is_answered_in_order() {
+    let server = servers::Redis::start().unwrap();
+    let subject = redis(&server).await;
+    let budget = |minutes| format!("[budget.b{minutes}]\nlimit = 9\nwindow = \"{minutes}m\"\n");
+    let policy = Arc::new(super::policy(&(1..=50).map(budget).collect::<String>()));
+    for round in 0..2 {
+        let plans = (0..128).map(|number| (super::plan(&policy, "/", number / 2), false)).collect();
+        for (number, plan) in (0..).zip(subject.run(&policy, plans, START).await) {
+            assert_eq!(plan.claims.len(), 50);
+            for claim in &plan.claims {
+                let expected = (2 * round + number % 2 + 1, policy.budget_of(claim).window);
+                assert_eq!((claim.used, claim.reset), expected);
+            }
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
 async fn damage_on_redis_stays_with_its_counter() {
     let server = servers::Redis::start().unwrap();
     let subject = redis(&server).await;
@@ -219,17 +257,16 @@ async fn damage_on_redis_stays_with_its_counter() {
         let plans = subject.run(&policy, plans.into(), START + second * SECOND).await;
         plans.iter().flat_map(|plan| &plan.claims).map(|claim| claim.used).collect::<Vec<_>>()
     };
-    let key = "count/a%04%C0%00%02%01";
     used(0).await;
     assert_eq!(used(10).await, [2, 2, 2, 2]);
     for (second, damage, expected) in [
-        (20, &["HSET", key, "a/user/rolling+", "short"][..], [3, 3, 3, 3]),
-        (21, &["HSET", key, "a/user/rolling+", &"x".repeat(32), "other", "junk"], [4, 4, 4, 4]),
-        (22, &["HSET", key, "a/user/rolling", &"\u{1}".repeat(64)], [1, 5, 5, 5]),
-        (23, &["SET", key, "foreign"], [1, 1, 6, 6]),
+        (20, &["HSET", KEY, "a/user/rolling+", "short"][..], [3, 3, 3, 3]),
+        (21, &["HSET", KEY, "a/user/rolling+", &"x".repeat(32), "other", "junk"], [4, 4, 4, 4]),
+        (22, &["HSET", KEY, "a/user/rolling", &"\u{1}".repeat(64)], [1, 5, 5, 5]),
+        (23, &["SET", KEY, "foreign"], [1, 1, 6, 6]),
     ] {
         server.call(damage).unwrap();
         assert_eq!(used(second).await, expected, "{damage:?}");
-        assert!(server.call(&["PTTL", key]).unwrap().parse::<i64>().unwrap() > 0);
+        assert!(server.call(&["PTTL", KEY]).unwrap().parse::<i64>().unwrap() > 0);
     }
 }
