@@ -370,7 +370,8 @@ local function decide_in_turn()
       local c, t, spent = claim_counter[index], claim_terms[index], claim_used[index]
       local mode, cost, capacity, granted, stamp = t.mode, t.cost, t.capacity, 0, 0
       local fits = cost == 0 or cost <= capacity - spent
-      if fits and (mode == ATTEMPT or admitted and (mode == ENFORCE or mode == OBSERVE)) or mode == OVERDRAW then
+      if fits and (mode == ATTEMPT or admitted and (mode == ENFORCE or mode == OBSERVE))
+        or mode == OVERDRAW then
         granted = cost
       elseif mode == PARTIAL and admitted then
         granted = min(cost, capacity - spent)
