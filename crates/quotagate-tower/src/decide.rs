@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
-use quotagate_core::{Auth, Backend, Facts, Party, Shaping, Verdict};
+use quotagate_core::{Auth, Backend, Facts, Party, Question, Shaping, Verdict};
 use quotagate_limiter::{Decision, Limiter};
 
 use crate::authorize::{Denial, authorize};
@@ -26,33 +26,32 @@ pub struct Ruling {
 
 /// How far a request is taken.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Steps {
+pub(crate) enum Steps<'q> {
     /// It is counted as anonymous.
     Count,
     /// Its caller is identified too.
     Decide,
     /// It passes through the gate, so it can be shaped as well.
     Shape,
+    /// It is only described, and a question says what to charge.
+    Ask(&'q Question<'q>),
 }
 
 impl Visit<'_> {
-    /// Finds out who is calling and whether they may, and charges their budgets. `known` is a caller
-    /// whom the application has signed in itself, so that no credential is looked at.
-    #[inline]
-    pub fn decide(&mut self, facts: &Facts<'_>, known: Option<Arc<Profile>>) -> impl Future<Output = Ruling> {
-        self.decide_by(&self.gate.limiter, facts, known, Steps::Decide)
-    }
-
+    /// Finds out who is calling and whether they may, and charges their budgets.
     pub(crate) async fn decide_by(
         &mut self,
         limiter: &Limiter,
         facts: &Facts<'_>,
         known: Option<Arc<Profile>>,
-        steps: Steps,
+        steps: Steps<'_>,
     ) -> Ruling {
         let (gate, policy) = (self.gate, &self.policy);
         let (plan, timeout, mut denial, shaping) = {
-            let matched = policy.classify(facts);
+            let matched = match steps {
+                Steps::Ask(question) => policy.classify_asked(facts, question),
+                _ => policy.classify(facts),
+            };
             self.trace.describe(facts, &matched);
 
             let auth =
@@ -87,7 +86,10 @@ impl Visit<'_> {
         }
         // A source may have been waited for, and a charge must not start in the past.
         let now = if policy.identity().is_empty() { self.now } else { limiter.now() };
-        let mut decision = limiter.charge(policy, plan, now).await;
+        let mut decision = match steps {
+            Steps::Ask(question) if denial.is_none() => limiter.ask(policy, plan, now, question).await,
+            _ => limiter.charge(policy, plan, now).await,
+        };
 
         if let Some(denied) = &denial {
             // As with the upstream's own 401: a failure, which an item does not pay for.

@@ -10,10 +10,11 @@ local pack, read, call, try, unpack = struct.pack, struct.unpack, redis.call, re
 local floor, ceil, min, max, sub = math.floor, math.ceil, math.min, math.max, string.sub
 
 local ROLLING, FIXED, CALENDAR, BUCKET, CONCURRENT = 0, 1, 2, 3, 4
-local ENFORCE, ATTEMPT, OBSERVE, OVERDRAW, PARTIAL = 0, 1, 2, 3, 5
+local ENFORCE, ATTEMPT, OBSERVE, OVERDRAW, PEEK, PARTIAL = 0, 1, 2, 3, 4, 5
 local IN_TURN, LATE, TOGETHER = 0, 1, 2
 local VERSION, HEAD, HEAD_SIZE, ENTRY = 1, '<BddddHdddI5', 64, 16
-local SECOND, CELLS, MAX_TOTAL, MAX_KEPT, MAX_ARGUMENTS = 1000000, 60, 2 ^ 53, 2 ^ 40 - 1, 1000
+local SECOND, CELLS, MAX_TOTAL, NEWEST = 1000000, 60, 2 ^ 53, -2 ^ 63
+local MAX_KEPT, MAX_ARGUMENTS = 2 ^ 40 - 1, 1000
 
 local time = call('TIME')
 local clock = time[1] * SECOND + time[2]
@@ -201,9 +202,8 @@ local function holds(t, held, stamp)
 end
 
 -- Undoes a charge, as far as it has not expired. No later charge gains from it.
-local function refund(c, t)
+local function refund(c, t, amount, stamp)
   if used(c, t) == 0 then return end
-  local amount, stamp = t.undo, t.undo_stamp
   if t.algorithm == BUCKET then amount = max(amount - drained_since(c, t, stamp), 0) end
   if t.algorithm == BUCKET or holds(t, c.stamp, stamp) then
     amount = min(amount, c.amount)
@@ -224,6 +224,15 @@ local function refund(c, t)
       c.total, c.changed = c.total - amount, true
       return set_older_charges(c, sub(tail, 1, position - 1) .. rest .. sub(tail, position + ENTRY))
     end
+  end
+end
+
+local function refund_newest(c, t, due)
+  for _ = 0, c.older do
+    if due <= 0 or used(c, t) == 0 then return end
+    local amount = min(due, c.amount)
+    refund(c, t, amount, t.algorithm == BUCKET and c.now or c.stamp)
+    due = due - amount
   end
 end
 
@@ -361,7 +370,7 @@ local function decide_in_turn()
       local c, t
       c, t, at = read('<I4I4', input, at)
       c, t = counters[c], terms[t]
-      if t.undo > 0 then refund(c, t) end
+      if t.undo > 0 then (t.undo_stamp == NEWEST and refund_newest or refund)(c, t, t.undo, t.undo_stamp) end
       local spent = used(c, t)
       if t.mode <= ATTEMPT and t.cost > 0 and t.cost > t.capacity - spent then admitted = false end
       claim_counter[index], claim_terms[index], claim_used[index] = c, t, spent
@@ -378,7 +387,8 @@ local function decide_in_turn()
       end
       if granted > 0 then stamp, spent = add(c, t, granted), spent + granted else granted = 0 end
       local target = (spent < capacity and spent or capacity) - 1
-      if not admitted and mode <= ATTEMPT and cost > 0 and cost <= capacity and cost > capacity - spent then
+      local waits = mode == PEEK or not admitted and mode <= ATTEMPT
+      if waits and cost > 0 and cost <= capacity and cost > capacity - spent then
         target = capacity - cost
       end
       replied = replied + 1
