@@ -28,6 +28,7 @@ mod idempotency;
 mod migrate;
 mod page;
 mod session;
+mod sign_in;
 
 pub use audit::{
     AuditFilter, AuditLog, AuditSettings, Entry, Event, Follower, Format, Kind, Record, RecordWriter,

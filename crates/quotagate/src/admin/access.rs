@@ -74,7 +74,7 @@ impl Token {
     }
 }
 
-pub(super) fn random() -> Result<u128, getrandom::Error> {
+pub(crate) fn random() -> Result<u128, getrandom::Error> {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).map(|()| u128::from_le_bytes(bytes))
 }

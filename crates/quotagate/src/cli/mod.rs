@@ -8,7 +8,8 @@ mod docs;
 mod explain;
 mod idempotency;
 mod keys;
-mod moment;
+mod link;
+pub(crate) mod moment;
 mod replay;
 mod serve;
 mod table;
@@ -40,7 +41,7 @@ enum Command {
     Docs(docs::Docs),
     /// Create, list, revoke and rotate API keys
     Keys(Managed<keys::Keys>),
-    /// Set and show users' roles, organisations and negotiated figures
+    /// Set and show users' roles, organisations and negotiated figures, or link to their account page
     Users(Managed<users::Users>),
     /// Show what a user or an address has spent; this spends nothing
     Usage(usage::Usage),
@@ -50,6 +51,8 @@ enum Command {
     Audit(audit::Audit),
     /// Free an idempotency key whose outcome is unknown
     Idempotency(Managed<idempotency::Idempotency>),
+    /// Print a link that opens the operator console
+    Console(link::Console),
     /// Print the JSON Schema of a policy file, for editors
     Schema,
 }
@@ -92,6 +95,7 @@ pub(crate) fn run() -> ExitCode {
         Command::Reset(reset) => reset.run(),
         Command::Audit(audit) => audit.run(),
         Command::Idempotency(keys) => keys.target.run(async |admin| keys.command.run(admin, keys.json).await),
+        Command::Console(console) => console.run(),
         Command::Schema => print(&quotagate_core::json_schema()),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };

@@ -11,7 +11,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use prometheus_client::registry::Registry;
 use quotagate_core::Policy;
 use quotagate_limiter::{Limiter, Settings};
 use quotagate_tower::Gate;
@@ -21,8 +20,9 @@ use self::counts::Counts;
 pub(crate) use self::flags::Deployment;
 use self::no_upstream::NoUpstream;
 pub(crate) use self::storage::{DEFAULT_FOLDER, Storage};
-use crate::admin::{Admin, AdminPort, Token};
+use crate::admin::{Admin, AdminPort, Token, reachable};
 use crate::decide::Decider;
+use crate::pages::AccountPage;
 use crate::proxy::{Proxy, Upstream};
 use crate::server::Server;
 
@@ -59,20 +59,16 @@ impl Gateway {
         let settings = Settings { counter_memory: flags.counter_memory, ..Settings::default() };
         let counts = Counts::open(policy, settings, stores, &storage).await?;
         let limiter = counts.limiter();
-        let gate = Arc::new(
-            Gate::new(limiter.clone(), flags.trust_proxy.unwrap_or_default())
-                .with_database(storage.directory.clone(), storage.audit.clone())
-                .with_idempotency(storage.idempotency.clone())
-                .with_shape_limits(flags.shaping.into())
-                .with_upstream_url(upstream.as_ref().map(Upstream::origin).unwrap_or_default()),
-        );
-        let mut metrics = Registry::with_prefix("quotagate");
-        gate.register(&mut metrics);
+        let gate = Gate::new(limiter.clone(), flags.trust_proxy.unwrap_or_default())
+            .with_database(storage.directory.clone(), storage.audit.clone())
+            .with_idempotency(storage.idempotency.clone())
+            .with_shape_limits(flags.shaping.into())
+            .with_upstream_url(upstream.as_ref().map(Upstream::origin).unwrap_or_default());
 
         let server = Server::start(flags.workers, flags.limits)?;
-        let connections = server.connections();
-        let admin = Admin { limiter: limiter.clone(), storage: storage.clone(), connections, metrics };
-        let admin = (admin.listen(&server, admin_address, token, flags.limits.stall_timeout))
+        let admin = Admin::new(limiter.clone(), storage.clone(), &gate, server.connections(), token).await?;
+        let gate = Arc::new(gate.with_pages(AccountPage::new(&admin)));
+        let admin = (admin.listen(&server, admin_address, flags.limits.stall_timeout))
             .context("cannot start the admin API (see --admin-listen)")?;
         let stall_timeout = flags.limits.stall_timeout;
         let deciding = decide.map(|(address, token)| {
@@ -87,7 +83,12 @@ impl Gateway {
             }),
             None => server.listen(address, tls, || NoUpstream(Arc::clone(&gate))),
         });
-        let url = listening.transpose()?.map(|address| format!("{scheme}://{address}"));
+        let listening = listening.transpose()?;
+        if let Some(address) = listening {
+            let own = || format!("{scheme}://{}", reachable(address));
+            admin.admin.pages.public_url.get_or_init(|| flags.public_url.unwrap_or_else(own));
+        }
+        let url = listening.map(|address| format!("{scheme}://{address}"));
         let drain_timeout = flags.drain_timeout;
         Ok(Self {
             limiter,
@@ -109,6 +110,14 @@ impl Gateway {
 
     pub(crate) fn limiter(&self) -> &Limiter {
         &self.limiter
+    }
+
+    pub(crate) fn gate(&self) -> Arc<Gate> {
+        Arc::clone(&self.gate)
+    }
+
+    pub(crate) fn admin(&self) -> &AdminPort {
+        &self.admin
     }
 
     pub(crate) fn url(&self) -> &str {
