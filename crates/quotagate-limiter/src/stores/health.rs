@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use quotagate_core::Backend;
+use tokio::sync::Notify;
 
 use super::store::Fault;
 use crate::limiter::StoreHealth;
@@ -11,13 +12,23 @@ pub(super) struct Health {
     pub(super) backend: Backend,
     lanes_down: AtomicUsize,
     outages: AtomicU64,
+    /// Tells the other lanes of an outage. An idle one would otherwise learn of it only after the store is
+    /// back, and report a second one.
+    pub(super) outage_began: Notify,
     pub(super) calls: AtomicU64,
     pub(super) fallbacks: AtomicU64,
 }
 
 impl Health {
     pub(super) fn new(backend: Backend) -> Self {
-        Self { backend, lanes_down: 0.into(), outages: 0.into(), calls: 0.into(), fallbacks: 0.into() }
+        Self {
+            backend,
+            lanes_down: 0.into(),
+            outages: 0.into(),
+            outage_began: Notify::new(),
+            calls: 0.into(),
+            fallbacks: 0.into(),
+        }
     }
 
     pub(super) fn is_up(&self) -> bool {
@@ -27,6 +38,7 @@ impl Health {
     pub(super) fn lane_failed(&self, cause: &Fault) {
         if self.lanes_down.fetch_add(1, Relaxed) == 0 {
             self.outages.fetch_add(1, Relaxed);
+            self.outage_began.notify_waiters();
             tracing::warn!(store = %self.backend.name(), %cause, "store unavailable: counting in memory");
         }
     }

@@ -1,6 +1,7 @@
 //! A queue of jobs, and the task that carries them to a store and finds the way back after an outage.
 
 use std::collections::VecDeque;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -171,6 +172,7 @@ impl<S: Store> Carrier<S> {
         let mut ticks = interval_at(Instant::now() + PROBE_WHEN_IDLE, PROBE_WHEN_IDLE);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (mut is_idle, mut result) = (true, Ok(()));
+        let mut outage = pin!(lane.health.outage_began.notified());
         while result.is_ok() && lane.is_up() && store.is_current(connection) {
             tokio::select! {
                 biased;
@@ -180,6 +182,10 @@ impl<S: Store> Carrier<S> {
                     calls.push(call(&*store, &lane, connection, self.batch(Some(*job))));
                 }
                 () = lane.failed.notified() => {}
+                () = &mut outage, if S::IS_WATCHED && calls.is_empty() => {
+                    outage.set(lane.health.outage_began.notified());
+                    result = within(lane.context.patience, store.probe(connection)).await;
+                }
                 _ = ticks.tick(), if S::IS_WATCHED && calls.is_empty() => {
                     if std::mem::replace(&mut is_idle, true) {
                         result = within(lane.context.patience, store.probe(connection)).await;
