@@ -42,7 +42,7 @@ pub use plan::{Caller, Claim, Mode, Party, Plan};
 pub use policy::{
     Auth, Budget, Caching, Cost, Count, FactNames, Idempotency, IdentitySources, InlineFeature, JwtKey,
     JwtSource, PageSize, Per, Pointer, Policy, PolicyErrors, Rate, SPENT, Shaping, Source, VerifySource,
-    WhenSpent, Who, json_schema, parse_duration,
+    WhenSpent, Who, json_schema, parse_duration, suggest,
 };
 pub use question::{Action, Amount, Question};
 pub use subject::Subject;

@@ -10,3 +10,5 @@ mod person;
 pub mod replay;
 mod table;
 pub mod words;
+
+pub use words::printable;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use quotagate_core::outline::{Reach, RouteOutline};
 use quotagate_core::{
-    Algorithm, Auth, Budget, Caching, Cost, Count, Idempotency, Micros, PageSize, SECOND, WhenSpent,
+    Algorithm, Auth, Budget, Caching, Cost, Count, Idempotency, Micros, PageSize, Pointer, SECOND, WhenSpent,
 };
 
 /// `1,200`
@@ -39,7 +39,7 @@ pub(crate) fn code(text: impl AsRef<str>) -> String {
 }
 
 /// Text with its control and invisible characters spelled out, so that it cannot steer a terminal.
-pub(crate) fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for piece in text.split_inclusive(['"', '\'', '\\']) {
         let plain = piece.trim_end_matches(['"', '\'', '\\']);
@@ -145,11 +145,9 @@ pub(crate) fn budget_notes(budget: &Budget) -> Vec<String> {
             code(name)
         )),
         Cost::Rows(array) if array.steps().is_empty() => {
-            Some("Each item of the JSON array that a request sends is a row.".to_owned())
+            Some("Each entry of the JSON array that a request sends is a row.".to_owned())
         }
-        Cost::Rows(array) => {
-            Some(format!("Each item of {} in the request's JSON is a row.", code(array.to_string())))
-        }
+        Cost::Rows(array) => Some(format!("Each entry of {} in the request's JSON is a row.", field(array))),
     };
     let when_spent = match budget.when_spent {
         WhenSpent::Refuse => None,
@@ -194,6 +192,12 @@ pub(crate) fn route_notes(route: &RouteOutline) -> Vec<RouteNote> {
     [auth, needed_scopes(scopes).map(public), timeout, pages, cache, retries].into_iter().flatten().collect()
 }
 
+/// `server.id`, since a JSON pointer reads like a URL.
+fn field(pointer: &Pointer) -> String {
+    let pointer = pointer.to_string();
+    code(pointer.trim_start_matches('/').replace('/', ".").replace("~1", "/").replace("~0", "~"))
+}
+
 fn lasting(length: Duration) -> String {
     duration(length.as_micros() as Micros)
 }
@@ -216,9 +220,12 @@ fn caching(cache: &Caching) -> String {
 
 fn safe_retries(rules: &Idempotency) -> String {
     let status = rules.replay_status.map(|status| format!("with status {}", status.as_u16()));
-    let omitted = list(rules.omit.iter().map(|pointer| code(pointer.to_string())), "and");
+    let omitted = list(rules.omit.iter().map(field), "and");
     let added = list(rules.add.iter().map(|(name, _)| code(name)), "and");
-    let named = |word, names: String| (!names.is_empty()).then(|| format!("{word} {names}"));
+    let named = |word, names: String| {
+        let noun = if names.contains("` and `") { "fields" } else { "field" };
+        (!names.is_empty()).then(|| format!("{word} the {noun} {names}"))
+    };
     let changes = [status, named("without", omitted), named("plus", added)];
     let changes: String = changes.into_iter().flatten().map(|change| format!(", {change}")).collect();
     format!(

@@ -46,7 +46,7 @@ pub use gate::{Admission, Gate};
 pub use identify::{Caller, Profile, check_identity};
 pub use introduce::is_gateway_field;
 pub use layer::{Quotagate, QuotagateLayer};
-pub use own::{PAGE_COOKIES, Pages};
+pub use own::{OWN_RULES, PAGE_COOKIES, Pages};
 pub use quotagate_core::{Policy, Source, TrustedProxies};
 pub use quotagate_limiter::{self as limiter, Limiter};
 pub use record::{BudgetTraffic, Traffic, TrafficMeter};

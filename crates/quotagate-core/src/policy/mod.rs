@@ -11,7 +11,7 @@ pub use budget::{Budget, Cost, Count, Per, WhenSpent, Who};
 use http::HeaderValue;
 pub use identity::{FactNames, IdentitySources, JwtKey, JwtSource, VerifySource};
 pub(crate) use load::Fault;
-pub use load::{PolicyErrors, Rate, Source, json_schema, parse_duration};
+pub use load::{PolicyErrors, Rate, Source, json_schema, parse_duration, suggest};
 pub use pointer::Pointer;
 pub use route::Auth;
 pub(crate) use route::Route;

@@ -165,3 +165,20 @@ fn retrying(budgets: &[&Budget]) -> String {
          4. Set a deadline. If the wait is longer, report it to your user instead of sleeping through it."
     )
 }
+
+/// What a client that sends an `Idempotency-Key` must handle, if a published route takes one.
+pub(super) fn safe_retries(policy: &Policy) -> Vec<String> {
+    let mut routes = policy.route_outlines().into_iter();
+    if !routes.any(|route| route.reach.addresses.is_empty() && route.idempotency.flatten().is_some()) {
+        return Vec::new();
+    }
+    let lead = "If no answer arrives, you cannot know whether a request was carried out. Where an endpoint takes an \
+                `Idempotency-Key` header, send a new random value for each operation, and the same value with each \
+                retry of it. A repeated answer has `Idempotent-Replayed: true`. Be ready for these too:";
+    let table = "| Status | `code` | Meaning | What to do |\n|---|---|---|---|\n\
+        | 400 | `idempotency_key_invalid` | The key is empty, too long, or sent twice | Correct it |\n\
+        | 409 | `idempotency_outcome_unknown` | The first request may or may not have been carried out | Look whether it was. If not, send it under a new key |\n\
+        | 422 | `idempotency_key_reused` | The key was used for a different request | Use a new key |\n\
+        | 503 | `idempotency_unavailable` | The first request is still running, or keys cannot be checked just now | Wait for `Retry-After`, and retry under the same key |";
+    ["## Retrying with an `Idempotency-Key`", lead, table].map(str::to_owned).into()
+}

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use quotagate_core::outline::Reach;
 use quotagate_core::{Budget, Per, Policy, Who};
 
+use super::audience;
 use crate::table::Table;
 use crate::words::{self, code, list};
 
@@ -16,7 +17,10 @@ pub(super) fn sections(policy: &Policy, budgets: &[&Budget]) -> Vec<String> {
         (None, "### For every caller"),
     ];
     for (who, heading) in audiences {
-        let rows = budgets.iter().filter(|budget| budget.who == who).map(|budget| row(budget));
+        let rows = budgets
+            .iter()
+            .filter(|budget| audience::who(policy, budget) == who)
+            .map(|budget| row(policy, budget));
         let table = Table::new(&["Name", "Applies to", "Limit", "Counted by"], rows);
         if !table.rows.is_empty() {
             blocks.extend((table.rows.len() < budgets.len()).then(|| heading.to_owned()));
@@ -29,14 +33,45 @@ pub(super) fn sections(policy: &Policy, budgets: &[&Budget]) -> Vec<String> {
     blocks
 }
 
-fn row(budget: &Budget) -> Vec<String> {
+fn row(policy: &Policy, budget: &Budget) -> Vec<String> {
     let applies_to = match budget.name.as_str() {
         "default" => "Any request that no other rate limit covers".to_owned(),
         _ => requests(&budget.reach()),
     };
-    let per = words::per(budget, budget.who != Some(Who::Anonymous));
-    let per = recased(&per, char::to_uppercase);
+    let per = recased(&counter(policy, budget), char::to_uppercase);
     vec![code(&budget.name), applies_to, words::rate(budget, budget.limit_for(None)), per]
+}
+
+/// What one counter is for, in the words of the API's users.
+fn counter(policy: &Policy, budget: &Budget) -> String {
+    let [anonymous, signed_in] = [false, true].map(|signed_in| {
+        let per = words::per(budget, signed_in).replace("item", "`{item}` in the path");
+        if policy.identity().is_empty() { per } else { per.replace("API key", "session or token") }
+    });
+    match budget.who {
+        Some(Who::SignedIn) => signed_in,
+        Some(Who::Anonymous) => anonymous,
+        None if anonymous == signed_in || audience::is_always_anonymous(policy, budget) => anonymous,
+        None => match &audience::anonymous_patterns(policy, budget)[..] {
+            [] => signed_in,
+            some => format!("{signed_in}, but {anonymous} for {}", list(some.iter().map(endpoint), "and")),
+        },
+    }
+}
+
+/// Where a second key adds nothing. Of `default` alone, beside limits per key, that would mislead.
+fn shared_by_keys(policy: &Policy, budgets: &[&Budget]) -> Option<String> {
+    let has = |budget: &Budget, part| budget.per.names().any(|name| name == part);
+    let shared = budgets
+        .iter()
+        .filter(|budget| budget.who != Some(Who::Anonymous) && has(budget, "user") && !has(budget, "key"));
+    let names: Vec<_> = shared.map(|budget| &budget.name).collect();
+    if names.is_empty() || names == ["default"] && budgets.iter().any(|budget| has(budget, "key")) {
+        return None;
+    }
+    let keys = if policy.identity().is_empty() { "keys" } else { "sessions and tokens" };
+    let names = list(names.iter().map(code), "and");
+    Some(format!("All of a user's {keys} share {names}, so a second one adds nothing there."))
 }
 
 /// A pattern as API references write it: `POST /api/*`.
@@ -108,14 +143,14 @@ fn counting(policy: &Policy, budgets: &[&Budget]) -> String {
             budget.who != Some(Who::Anonymous) && budget.per.names().any(|name| parts.contains(&name))
         })
     };
-    if counted_by(&["user"]) {
-        points.push(
-            "All of a user's keys share a limit that is counted by user, so a second key adds nothing."
-                .into(),
-        );
+    points.extend(shared_by_keys(policy, budgets));
+    if counted_by(&["key"]) && !policy.identity().is_empty() {
+        points.push("Several sessions or tokens of one user may be counted as one.".into());
     }
     if budgets.iter().any(|budget| budget.per.intersects(Per::ITEM)) {
-        points.push("A limit that is counted by item is shared by all who call the same `{item}`.".into());
+        points.push(
+            "A limit that is counted by `{item}` is shared by all who put the same value there.".into(),
+        );
     }
     let stand_in = if counted_by(&["user", "key", "org"]) {
         "A request without credentials is counted by its IP address. "

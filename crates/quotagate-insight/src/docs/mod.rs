@@ -1,6 +1,7 @@
 //! An API's public "Rate limits" page.
 
 mod answers;
+mod audience;
 mod limits;
 
 use quotagate_core::{Budget, Policy, WhenSpent};
@@ -18,6 +19,7 @@ pub fn page(policy: &Policy) -> String {
     ];
     blocks.extend(limits::sections(policy, &budgets));
     blocks.extend(answers::sections(policy, &budgets));
+    blocks.extend(answers::safe_retries(policy));
     blocks.join("\n\n") + "\n"
 }
 

@@ -1,8 +1,10 @@
 //! What a policy does with one request, and why.
 
+mod own;
 mod reasons;
 mod text;
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use quotagate_core::outline::{Finding, Miss};
@@ -61,7 +63,7 @@ struct Applying {
 }
 
 /// What a budget means for one kind of caller.
-#[derive(Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 struct Terms {
     limit: u64,
     cost: u64,
@@ -120,6 +122,7 @@ impl Question<'_> {
             routes: Vec::new(),
             near_misses: Vec::new(),
         };
+        explanation.summary.extend(unknown_roles(policy, self.roles));
         match findings.exempt.map(words::code) {
             Some(pattern) if matched.exempt => {
                 explanation.summary.insert(0, format!("It is exempt by {pattern}, so no budget counts it."));
@@ -208,6 +211,21 @@ fn terms(budget: &Budget, position: usize, plan: &Plan, party: Party) -> Option<
         rate: words::rate(budget, claim.limit),
         per: words::per(budget, party.caller().is_some()),
     })
+}
+
+fn unknown_roles(policy: &Policy, given: &[String]) -> Vec<String> {
+    let page_sizes = policy.route_outlines().into_iter().filter_map(|route| route.page_size);
+    let of_budgets = policy.budgets().iter().flat_map(|budget| budget.roles.iter());
+    let figures = of_budgets.chain(page_sizes.flat_map(|size| size.roles.iter()));
+    let named: BTreeSet<&str> = figures.map(|(role, _)| role.as_str()).collect();
+    let sentence = |role: &String| {
+        let hint = match named.is_empty() {
+            true => "it has no roles at all".to_owned(),
+            false => words::printable(&quotagate_core::suggest(role, named.iter().copied())),
+        };
+        format!("The policy never names the role {}, so it changes nothing; {hint}", words::code(role))
+    };
+    given.iter().filter(|role| !named.contains(role.as_str())).map(sentence).collect()
 }
 
 fn summary(auth: Auth, scopes: &[String]) -> Vec<String> {

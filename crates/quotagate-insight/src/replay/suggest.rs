@@ -12,7 +12,7 @@ use super::simulation::Simulation;
 #[derive(Debug, Serialize)]
 pub(super) struct Suggestion {
     pub(super) budget: String,
-    /// `limit`, or for a bucket `burst`.
+    /// `limit`, `key_default` where there is one, or for a bucket `burst`.
     pub(super) setting: &'static str,
     pub(super) current: u64,
     pub(super) callers: u64,
@@ -54,8 +54,12 @@ impl Demand {
             let per_mille = |share: usize| peaks[(peaks.len() * share).div_ceil(1000) - 1];
             Suggestion {
                 budget: budget.name.clone(),
-                setting: if matches!(budget.algorithm, Algorithm::Bucket { .. }) { "burst" } else { "limit" },
-                current: budget.algorithm.capacity(budget.limit),
+                setting: match budget.algorithm {
+                    Algorithm::Bucket { .. } => "burst",
+                    _ if budget.key_default.is_some() => "key_default",
+                    _ => "limit",
+                },
+                current: budget.algorithm.capacity(budget.limit_for(None)),
                 callers: peaks.len() as u64,
                 p50: per_mille(500),
                 p99: per_mille(990),

@@ -26,15 +26,23 @@ fn the_page_shows_the_policys_own_headers_and_refusal() {
 #[test]
 fn the_page_tells_of_page_sizes_caches_rows_and_safe_retries() {
     let content = [
-        "| 100,000 rows per day | Item |",
-        "each item of `/players` in the request's JSON is a row",
+        "| 100,000 rows per day | `{item}` in the path |",
+        "each entry of `players` in the request's JSON is a row",
         "`Quotagate-Dropped` says how many",
         "`limit` is 25 unless it is given, and a value above 100 (250 for `supporter`) is lowered",
         "1 minute old without credentials and 30 seconds old with credentials",
     ];
-    assert_text(&page(&policy(include_str!("../../../../examples/content-api.toml"))), &content, &[]);
-    let retries = "with status 200, without `/agent_api_key` and `/install_command`, plus `recovery`.";
-    assert_text(&page(&policy(include_str!("../../../../examples/monitoring-api.toml"))), &[retries], &[]);
+    assert_text(
+        &page(&policy(include_str!("../../../../examples/content-api.toml"))),
+        &content,
+        &["Idempotency"],
+    );
+    let retries = "with status 200, without the fields `agent_api_key` and `install_command`, plus the field `recovery`.";
+    assert_text(
+        &page(&policy(include_str!("../../../../examples/monitoring-api.toml"))),
+        &[retries, "| 409 | `idempotency_outcome_unknown`", "| 422 |", "| 503 |"],
+        &["adds nothing"],
+    );
 }
 
 #[test]
@@ -67,5 +75,29 @@ fn every_kind_of_budget_has_a_refusal_to_show() {
             &["\"code\": \"rate_limited\"", "Retry-After: "],
             &[],
         );
+    }
+}
+
+#[test]
+fn the_table_follows_the_routes_auth() {
+    let office = [
+        "| 30 per hour | Session or token, but IP address for `POST /demo` |",
+        "| Session or token, but IP address for `/oauth/*` and `/api/{service}/callback` |",
+    ];
+    assert_text(&page(&policy(include_str!("../../../../examples/office-app.toml"))), &office, &["API key"]);
+
+    let content = page(&policy(include_str!("../../../../examples/content-api.toml")));
+    let (closed, open) = content.split_once("### For every caller").unwrap();
+    let rows = ["| `integration-key` |", "| `integration-address` |", "| `player-rows` |"];
+    assert_text(closed, &rows, &["| `apps` |"]);
+    assert_text(open, &["keys share `content-5h`, `content-week` and `default`"], &rows);
+
+    let login = "[[route]]\nmatch = [\"POST /api/login\"]\nauth = \"ignore\"";
+    for (pattern, cell) in [
+        ("POST /api/login", "| IP address |"),
+        ("/api/{*rest}", "| User, but IP address for `POST /api/login` |"),
+    ] {
+        let api = budget("api", 5, &format!("match = [\"{pattern}\"]\n{login}"));
+        assert_text(&page(&policy(&api)), &[&format!("5 per minute {cell}")], &[]);
     }
 }

@@ -71,3 +71,19 @@ fn what_is_not_a_request_is_an_error() {
         assert!(about(request).explain(&policy("")).is_err(), "{request}");
     }
 }
+
+#[test]
+fn a_role_that_the_policy_never_names_is_pointed_out() {
+    let roles = ["suporter".to_owned(), "supporter".to_owned()];
+    let answer =
+        ask(&budget("api", 5, "roles = { supporter = 9 }"), Question { roles: &roles, ..about("/") });
+    let hint = "role `suporter`, so it changes nothing; did you mean `supporter`?";
+    assert_text(&answer["summary"].to_string(), &[hint], &["role `supporter`"]);
+}
+
+#[test]
+fn the_manuals_sample_is_real() {
+    let policy = policy(include_str!("../../../../examples/monitoring-api.toml"));
+    let answer = about("GET /v1/servers/4/Metrics").explain(&policy).unwrap();
+    assert_text(include_str!("../../../../docs/replay.md"), &[&format!("```text\n{answer}```")], &[]);
+}

@@ -94,6 +94,9 @@ fn a_suggestion_is_the_least_limit_that_spares_its_share_of_callers() {
         [200, 5, 100, 198, 200, 200]
     );
     assert_eq!(replay(&budget("api", 198, ""), &log)["refused_callers"], 2);
+
+    let keyed = &replay(&budget("api", 9, "per = \"key\"\nkey_default = 4"), &log)["suggestions"][0];
+    assert_eq!((keyed["setting"].as_str(), keyed["current"].as_u64()), (Some("key_default"), Some(4)));
 }
 
 #[test]

@@ -11,8 +11,10 @@ use quotagate_core::{Auth, Facts, same_field_name};
 use crate::built_in::BuiltIn;
 use crate::identify::cookies;
 
+/// The policy of the paths under `/_quotagate/`.
+///
 /// Revoking has a budget apart, so that whoever holds a leaked key cannot keep it from being revoked.
-const RULES: &str = r#"
+pub const OWN_RULES: &str = r#"
 [budget.quotagate]
 except = ["DELETE /_quotagate/key", "/_quotagate/account/{*rest}"]
 per = "key"
@@ -57,7 +59,7 @@ pub(crate) struct OwnRoutes {
 
 impl OwnRoutes {
     pub(crate) fn new() -> Self {
-        Self { budgets: BuiltIn::new(RULES), pages: None }
+        Self { budgets: BuiltIn::new(OWN_RULES), pages: None }
     }
 
     /// A browser sends the pages' cookies only to the pages, but another client may send them anywhere.

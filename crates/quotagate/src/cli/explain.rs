@@ -2,7 +2,9 @@
 
 use std::net::IpAddr;
 
+use quotagate_core::{Policy, Source};
 use quotagate_insight::explain::Question;
+use quotagate_tower::OWN_RULES;
 
 use super::BadInput;
 use super::tuned::Tuned;
@@ -38,6 +40,8 @@ impl Explain {
             now: jiff::Timestamp::now().as_microsecond(),
         };
         let answer = question.explain(&self.tuned.load()?).map_err(|error| BadInput(error.to_string()))?;
+        let own = Policy::load(&Source::new("built-in", OWN_RULES), None)?;
+        let answer = question.explain_own(&own).unwrap_or(answer);
         super::print(&if self.json {
             serde_json::to_string_pretty(&answer)? + "\n"
         } else {

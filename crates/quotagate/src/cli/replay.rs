@@ -1,7 +1,7 @@
 //! `quotagate replay`
 
 use std::fs::File;
-use std::io::{IsTerminal, stdin};
+use std::io::{IsTerminal, Read, stdin};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -34,10 +34,14 @@ pub(super) struct Replay {
 }
 
 impl Replay {
-    pub(super) fn run(mut self) -> anyhow::Result<()> {
-        let old = |path| PolicyFiles { policy: Some(path), overrides: None, default_limit: None }.load();
-        let against = self.against.take().map(old).transpose()?;
-        let replay = replay::Replay { policy: self.tuned.load()?, against, suggest: self.suggest };
+    pub(super) fn run(self) -> anyhow::Result<()> {
+        let policy = self.tuned.load().map_err(|error| self.unless_misplaced(&self.tuned.policy, error))?;
+        let old = |path: &PathBuf| {
+            let files = PolicyFiles { policy: Some(path.clone()), overrides: None, default_limit: None };
+            files.load().map_err(|error| self.unless_misplaced(path, error))
+        };
+        let against = self.against.as_ref().map(old).transpose()?;
+        let replay = replay::Replay { policy, against, suggest: self.suggest };
         self.html.as_deref().map(check_page_path).transpose()?;
 
         let log = self.read_logs()?;
@@ -53,6 +57,17 @@ impl Replay {
         let Some(path) = &self.html else { return Ok(()) };
         let page = report.html(&self.tuned.policy.file_name().unwrap_or_default().to_string_lossy());
         std::fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// The errors of a policy quote its lines, which in a log hold secrets.
+    fn unless_misplaced(&self, policy: &Path, error: anyhow::Error) -> anyhow::Error {
+        let is_toml = |path: &Path| path.extension().is_some_and(|end| end.eq_ignore_ascii_case("toml"));
+        let swapped = !is_toml(policy) && self.logs.iter().any(|log| is_toml(log));
+        if !swapped && !starts_like_a_log(policy) {
+            return error;
+        }
+        let usage = "quotagate replay POLICY [--against OLD_POLICY] LOG..";
+        BadInput(format!("{} is not a policy; the policy comes first: {usage}", policy.display())).into()
     }
 
     fn read_logs(&self) -> anyhow::Result<Log> {
@@ -84,6 +99,17 @@ impl Replay {
         }
         Ok(log)
     }
+}
+
+fn starts_like_a_log(path: &Path) -> bool {
+    let mut log = Log::default();
+    if path.is_file()
+        && let Ok(file) = File::open(path)
+    {
+        // Gzip that is cut short ends in an error, after the lines that matter here.
+        drop(log.read("", file.take(1 << 20)));
+    }
+    log.requests() > 0
 }
 
 /// `--html *.log` would take the first log for the page, and write over it.

@@ -1,6 +1,7 @@
 //! Results as tables for people, or as JSON for programs.
 
 use jiff::Timestamp;
+pub(super) use quotagate_insight::printable;
 use serde::Serialize;
 
 /// Something that can be a line of a table.
@@ -48,19 +49,6 @@ impl Table {
         };
         rows.iter().map(line).collect()
     }
-}
-
-/// Spells out the characters that would steer a terminal or reorder a line.
-pub(super) fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            shown.extend(c.escape_default());
-        } else {
-            shown.push(c);
-        }
-    }
-    shown
 }
 
 pub(super) fn optional(value: Option<impl ToString>) -> String {

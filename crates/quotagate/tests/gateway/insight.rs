@@ -126,3 +126,30 @@ async fn docs_shows_the_refusal_that_the_gateway_sends() {
         &[&format!("{:#}", refusal.json()), &policy_field],
     );
 }
+
+#[tokio::test]
+async fn a_log_in_the_policys_place_is_not_quoted() {
+    let scratch = scratch();
+    scratch.write("junk.log", "GET /items?token=swordfish\n");
+    for arguments in
+        [&["access.log"][..], &["junk.log", "policy.toml"], &["policy.toml", "--against", "access.log"]]
+    {
+        let log = scratch.run(&[&["replay"], arguments].concat(), 2).await.log();
+        assert_mentions(&log, &["the policy comes first"]);
+        assert!(!log.contains("/items"), "{log}");
+    }
+}
+
+#[tokio::test]
+async fn explain_knows_the_gateways_own_paths() {
+    let scratch = scratch();
+    for (request, mention) in [
+        ("/_quotagate/usage", "120 per minute, by API key"),
+        ("DELETE /_quotagate/key", "budget quotagate-revoke"),
+        ("/_quotagate/other", "404"),
+    ] {
+        let answer = scratch.run(&["explain", "policy.toml", request], 0).await.stdout();
+        assert_mentions(&answer, &["answers /_quotagate/ itself", mention]);
+        assert!(!answer.contains("budget api") && !answer.contains("optional"), "{answer}");
+    }
+}

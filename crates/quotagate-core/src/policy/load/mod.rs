@@ -14,6 +14,7 @@ mod tree;
 mod vocabulary;
 
 pub use duration::{Rate, parse_duration};
+pub use node::suggest;
 use node::{Node, Table};
 pub(crate) use report::Fault;
 use report::Report;

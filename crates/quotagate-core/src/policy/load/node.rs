@@ -208,7 +208,7 @@ impl<'a> Table<'a> {
 }
 
 /// The likeliest of the names that were expected, or else the first few of them.
-pub(super) fn suggest<'a>(given: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
+pub fn suggest<'a>(given: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
     let given: String = given.to_ascii_lowercase().chars().take(64).collect();
     let likeness = |name: &str| strsim::normalized_damerau_levenshtein(&given, &name.to_ascii_lowercase());
     match known.clone().map(|name| (likeness(name), name)).max_by(|a, b| a.0.total_cmp(&b.0)) {
