@@ -233,8 +233,7 @@ impl Counter {
             Algorithm::Fixed | Algorithm::Calendar(_) => held.stamp <= charge.stamp,
             Algorithm::Concurrent => held.stamp == charge.stamp,
         };
-        let drained = if terms.is_bucket() { terms.drained_since(charge.stamp) } else { 0 };
-        let mut due = charge.amount.saturating_sub(drained);
+        let mut due = if terms.is_bucket() { self.still_in_bucket(charge, terms) } else { charge.amount };
         if holds_it(&self.newest) && due < self.newest.amount {
             self.newest.amount -= due;
             return;
@@ -244,6 +243,21 @@ impl Counter {
             Charge { amount: held.amount.saturating_sub(given), ..held }
         };
         *self = self.charges().map(lessen).collect();
+    }
+
+    /// The whole units of a charge that have not drained. The part of a unit that has must not benefit
+    /// later charges, so their draining is set back by as much.
+    fn still_in_bucket(&mut self, charge: Charge, terms: &Terms) -> u64 {
+        let drained = terms.drained_since(charge.stamp);
+        let left = charge.amount.saturating_sub(drained);
+        if (1..self.newest.amount).contains(&left) {
+            self.newest.stamp += (terms.now - charge.stamp - terms.time_to_drain(drained)).max(0);
+            if self.newest.stamp > terms.now {
+                self.newest.stamp -= terms.time_to_drain(1);
+                return left - 1;
+            }
+        }
+        left
     }
 
     #[cold]

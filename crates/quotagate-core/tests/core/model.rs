@@ -26,6 +26,11 @@ struct Rule {
 #[derive(Clone, Copy, Debug)]
 enum Step {
     Wait(Micros),
+    /// Waits until one of the latest charges is a window old, less this much.
+    Edge {
+        back: usize,
+        early: Micros,
+    },
     Request {
         cost: u64,
     },
@@ -112,6 +117,7 @@ fn steps(refunds: u32) -> impl Strategy<Value = Vec<Step>> {
     let step = prop_oneof![
         6 => (1..4_u64).prop_map(|cost| Step::Request { cost }),
         3 => (0..SECOND / 10).prop_map(Step::Wait),
+        1 => (0..3_usize, 0..2_i64).prop_map(|(back, early)| Step::Edge { back, early }),
         1 => (0..3 * SECOND).prop_map(Step::Wait),
         1 => (0..3_i64).prop_map(|seconds| Step::Wait(seconds * SECOND)),
         1 => (0..60_usize).prop_map(move |which| match which {
@@ -162,6 +168,10 @@ impl Run {
         match step {
             Step::Request { cost } => return Some(self.request(cost)),
             Step::Wait(time) => self.meter.advance(time),
+            Step::Edge { back, early } => {
+                let charged = self.passed.iter().rev().nth(back).map_or(0, |(time, _)| *time);
+                self.meter.advance((charged + self.rules[0].window - early - self.meter.now.wall).max(0));
+            }
             Step::Sweep => (0..32).for_each(|_| self.meter.counters.sweep_some(self.meter.now)),
             Step::Refund(_) if self.passed.is_empty() => {}
             Step::Refund(which) => {

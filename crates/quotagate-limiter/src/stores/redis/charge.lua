@@ -204,7 +204,14 @@ end
 -- Undoes a charge, as far as it has not expired. No later charge gains from it.
 local function refund(c, t, amount, stamp)
   if used(c, t) == 0 then return end
-  if t.algorithm == BUCKET then amount = max(amount - drained_since(c, t, stamp), 0) end
+  if t.algorithm == BUCKET then
+    local drained = drained_since(c, t, stamp)
+    amount = max(amount - drained, 0)
+    if amount > 0 and amount < c.amount then
+      c.stamp = c.stamp + max(c.now - stamp - time_to_drain(t, drained), 0)
+      if c.stamp > c.now then c.stamp, amount = c.stamp - time_to_drain(t, 1), amount - 1 end
+    end
+  end
   if t.algorithm == BUCKET or holds(t, c.stamp, stamp) then
     amount = min(amount, c.amount)
     c.total, c.amount, c.changed = c.total - amount, c.amount - amount, true
