@@ -1,6 +1,8 @@
 # Envoy on 8080 asks Quotagate on 8082 through its ext_authz filter, and passes requests to the API on 3000.
 #   quotagate serve policy.toml --decide-listen 127.0.0.1:8082
 # If Quotagate has a --decide-token, put it in place of DECIDE_TOKEN.
+# Paths under /_quotagate/ (usage, revoking a key, the account page) are refused until you route them: add
+# --listen 127.0.0.1:8083 --trust-proxy loopback --public-url URL, and uncomment the lines marked with a tilde.
 
 static_resources:
   listeners:
@@ -21,6 +23,12 @@ static_resources:
                     - name: api
                       domains: ["*"]
                       routes:
+                        #~ - match: { prefix: /_quotagate/ }
+                        #~   route: { cluster: own-paths }
+                        #~   typed_per_filter_config:
+                        #~     envoy.filters.http.ext_authz:
+                        #~       "@type": type.googleapis.com/envoy.extensions.filters.http.ext_authz.v3.ExtAuthzPerRoute
+                        #~       disabled: true
                         - match: { prefix: / }
                           route: { cluster: api }
                 http_filters:
@@ -58,6 +66,14 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
   clusters:
+    #~ - name: own-paths
+    #~   load_assignment:
+    #~     cluster_name: own-paths
+    #~     endpoints:
+    #~       - lb_endpoints:
+    #~           - endpoint:
+    #~               address:
+    #~                 socket_address: { address: 127.0.0.1, port_value: 8083 }
     - name: api
       load_assignment:
         cluster_name: api

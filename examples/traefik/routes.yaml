@@ -2,6 +2,8 @@
 #   quotagate serve policy.toml --decide-listen 127.0.0.1:8082
 #   traefik --entrypoints.web.address=127.0.0.1:8080 --providers.file.filename=routes.yaml
 # If Quotagate has a --decide-token, put it in place of DECIDE_TOKEN.
+# Paths under /_quotagate/ (usage, revoking a key, the account page) are refused until you route them: add
+# --listen 127.0.0.1:8083 --trust-proxy loopback --public-url URL, and uncomment the lines marked with a tilde.
 
 http:
   routers:
@@ -9,6 +11,9 @@ http:
       rule: PathPrefix(`/`)
       middlewares: [before-quotagate, quotagate]
       service: api
+    #~ own-paths:
+    #~   rule: PathPrefix(`/_quotagate/`)
+    #~   service: own-paths
 
   middlewares:
     before-quotagate:
@@ -31,3 +36,7 @@ http:
       loadBalancer:
         servers:
           - url: http://127.0.0.1:3000
+    #~ own-paths:
+    #~   loadBalancer:
+    #~     servers:
+    #~       - url: http://127.0.0.1:8083

@@ -18,6 +18,8 @@ pub(crate) enum Denial {
     MissingScopes(String),
     OtherItem,
     NoItemKey,
+    /// Another proxy would hand the API a request that only the gateway may see.
+    OwnPath,
 }
 
 #[inline]
@@ -78,6 +80,11 @@ impl Denial {
             ),
             Self::OtherItem => forbidden("wrong_item", "The key is tied to another item."),
             Self::NoItemKey => forbidden("wrong_item", "This needs a key that is tied to the item."),
+            Self::OwnPath => {
+                let detail = "Paths under /_quotagate/ belong to the gateway, and nothing was done. \
+                              The operator must route that prefix to the gateway's --listen port.";
+                Problem::new(StatusCode::MISDIRECTED_REQUEST, "own_path_not_routed", detail)
+            }
         }
     }
 }

@@ -67,7 +67,12 @@ impl Visit<'_> {
                     }
                 },
             };
-            let denial = authorize(&identity, auth, &matched);
+            let denial = match steps {
+                Steps::Ask(question) if question.is_request && gate.own.claims(facts) => {
+                    Some(Denial::OwnPath)
+                }
+                _ => authorize(&identity, auth, &matched),
+            };
             if let Identity::SignedIn(caller, proof) = identity {
                 (self.caller, self.proof) = (Some(caller), proof);
             }

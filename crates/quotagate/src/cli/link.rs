@@ -11,8 +11,14 @@ use crate::admin::{Link, NewConsoleLink};
 #[derive(clap::Args)]
 pub(super) struct Expiry {
     /// How long the link works, up to a day [default: 10m]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", value_parser = parse_expiry)]
     expires: Option<Duration>,
+}
+
+fn parse_expiry(text: &str) -> Result<Duration, String> {
+    let length = parse_duration(text)?;
+    let is_allowed = (Duration::from_secs(1)..=Duration::from_secs(86_400)).contains(&length);
+    is_allowed.then_some(length).ok_or_else(|| "a link works for 1s to 1d".into())
 }
 
 impl Expiry {

@@ -13,7 +13,7 @@ use hyper::body::Incoming;
 use quotagate_core::{Facts, Problem, Question};
 use quotagate_tower::{Ruling, Visit};
 
-use super::{Asker, introduction, invalid};
+use super::{Asker, introduction, invalid, wait_for_slots_to_lapse};
 
 pub(super) const REFUSAL_PATH: &str = "/v1/auth/nginx/refusal";
 const ENVOY_PREFIX: &str = "/v1/auth/envoy";
@@ -76,7 +76,7 @@ impl Asker {
         request: Request<Incoming>,
     ) -> Response<Bytes> {
         let (call, _) = request.into_parts();
-        let response = match self.check_token(&call.headers, false) {
+        let response = match self.check_proxy(&call.headers) {
             Ok(()) => self.check_head(contract, call).await,
             Err(problem) => Err(problem),
         };
@@ -86,6 +86,14 @@ impl Asker {
         } else {
             response
         }
+    }
+
+    /// The proxy relays this answer to a client who is not at fault, so only the log gives the cause.
+    fn check_proxy(&self, headers: &HeaderMap) -> Result<(), Box<Problem>> {
+        self.check_token(headers, false).map_err(|_| {
+            let detail = "The request could not be checked.";
+            Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", detail).into()
+        })
     }
 
     async fn check_head(&self, contract: Contract, call: Parts) -> Result<Response<Bytes>, Box<Problem>> {
@@ -98,7 +106,8 @@ impl Asker {
             wall,
             ..Facts::new(&method, &target, address)
         };
-        let ruling = visit.ask(&facts, None, &Question::default()).await;
+        let mut ruling = visit.ask(&facts, None, &Question::default()).await;
+        wait_for_slots_to_lapse(visit.policy(), &mut ruling.decision.plan);
 
         let refusal = visit.refusal(&ruling);
         let is_refused = refusal.is_some();
@@ -110,7 +119,7 @@ impl Asker {
 
     /// Gives nginx the refusal that it was handed by [`pack`], now as an answer that it will relay.
     pub(super) fn repeat_refusal(&self, headers: &HeaderMap) -> Response<Bytes> {
-        let unpacked = self.check_token(headers, false).and_then(|()| {
+        let unpacked = self.check_proxy(headers).and_then(|()| {
             let packed = headers.get(REFUSAL).and_then(|packed| unpack(packed.as_bytes()));
             packed.ok_or_else(|| invalid(REFUSAL.as_str(), "must be that of an answer from /v1/auth/nginx"))
         });

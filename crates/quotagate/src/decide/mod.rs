@@ -18,7 +18,7 @@ use bytes::Bytes;
 use http::header::WWW_AUTHENTICATE;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
 use hyper::body::Incoming;
-use quotagate_core::Problem;
+use quotagate_core::{Algorithm, Plan, Policy, Problem};
 use quotagate_limiter::warn_rarely;
 use quotagate_tower::Gate;
 
@@ -118,6 +118,17 @@ impl Asker {
 #[cold]
 fn invalid(field: &str, fault: &str) -> Box<Problem> {
     Problem::bad_request(format!("`{field}` {fault}")).with("field", field).into()
+}
+
+/// Forward auth and gRPC never hear of a request's end, so only the window frees a `concurrent` slot.
+#[inline]
+fn wait_for_slots_to_lapse(policy: &Policy, plan: &mut Plan) {
+    for claim in &mut plan.claims {
+        let budget = policy.budget_of(claim);
+        if matches!(budget.algorithm, Algorithm::Concurrent) && claim.used > 0 {
+            claim.reset = budget.window;
+        }
+    }
 }
 
 /// What the upstream is told of a request that passes: the caller, and the request's id.

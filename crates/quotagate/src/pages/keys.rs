@@ -4,7 +4,8 @@ use askama::Template;
 use axum::response::{IntoResponse, Redirect, Response};
 use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
-use quotagate_db::{Error, IssuedKey, Key, KeyFilter, NewKey};
+use quotagate_core::{Budget, Caller, Policy, WhenSpent};
+use quotagate_db::{Error, IssuedKey, Key, KeyFilter, NewKey, User};
 use quotagate_insight::words::{list as listed, number};
 
 use super::fields::Pager;
@@ -31,6 +32,8 @@ struct Keys<'a> {
     now: Timestamp,
     /// The budgets that a key's own figure applies to.
     figure_budgets: String,
+    /// On the account page, the highest figure that a key can have.
+    ceiling: Option<u64>,
     max_per_user: u32,
 }
 
@@ -47,9 +50,47 @@ impl Keys<'_> {
         key.is_live(self.now)
     }
 
+    fn most(&self) -> Option<String> {
+        self.ceiling.map(number)
+    }
+
     fn figure(&self, key: &Key) -> Option<String> {
         key.limit.map(number)
     }
+}
+
+/// A key that asks for all it can get. Like any key, it has the stored roles and not those of the link.
+struct Greediest<'a>(&'a User);
+
+impl Caller for Greediest<'_> {
+    fn user(&self) -> &str {
+        &self.0.id
+    }
+
+    fn has_role(&self, role: &str) -> bool {
+        self.0.roles.iter().any(|own| own == role)
+    }
+
+    fn key_limit(&self) -> Option<u64> {
+        Some(u64::MAX)
+    }
+
+    fn negotiated_limit(&self, budget: &str) -> Option<u64> {
+        self.0.limits.get(budget).copied()
+    }
+}
+
+/// The budgets that a key's own figure applies to. Users do not see shadow budgets.
+fn with_figure<'p>(visit: &Visit, policy: &'p Policy) -> impl Iterator<Item = &'p Budget> {
+    let sees_all = visit.is_operator();
+    let is_seen = move |budget: &&Budget| sees_all || budget.when_spent != WhenSpent::Shadow;
+    policy.budgets().iter().filter(|budget| budget.key_default.is_some()).filter(is_seen)
+}
+
+/// The figure above which no budget would give the user's key more. An operator is not held to it.
+fn ceiling(visit: &Visit, policy: &Policy) -> Option<u64> {
+    let user = visit.admin.storage.directory.user(&visit.grant.as_ref()?.user).unwrap_or_default();
+    with_figure(visit, policy).map(|budget| budget.limit_for(Some(&Greediest(&user)))).max()
 }
 
 pub(super) async fn list(visit: &Visit<'_>) -> Result<Response> {
@@ -71,7 +112,6 @@ async fn show(
         Err(error) => return Err(error.into()),
     };
     let policy = visit.admin.limiter.policy();
-    let with_figure = policy.budgets().iter().filter(|budget| budget.key_default.is_some());
     let page = Keys {
         grant: visit.grant.as_ref(),
         csrf: &visit.csrf,
@@ -82,7 +122,8 @@ async fn show(
         keys,
         pager: query.pager("keys", next.as_deref()),
         now: visit.call.time,
-        figure_budgets: listed(with_figure.map(|budget| &budget.name), "and"),
+        figure_budgets: listed(with_figure(visit, &policy).map(|budget| &budget.name), "and"),
+        ceiling: ceiling(visit, &policy),
         max_per_user: policy.key_caps().1,
     };
     visit.page(&frame::KEYS, &page, fault)
@@ -116,7 +157,14 @@ async fn issue(visit: &Visit<'_>) -> Result<IssuedKey> {
             let detail = "Your link does not allow this scope or item.";
             return Err(Failure::new(StatusCode::FORBIDDEN, "forbidden", detail));
         }
-        caps.max_per_user = Some(admin.limiter.policy().key_caps().1);
+        let policy = admin.limiter.policy();
+        if let Some(most) = ceiling(visit, &policy).filter(|&most| new.limit > Some(most)) {
+            return Err(Failure::invalid(
+                "limit",
+                format!("must be {} at most, which is your ceiling", number(most)),
+            ));
+        }
+        caps.max_per_user = Some(policy.key_caps().1);
     }
     let form_id = u128::from_str_radix(fields.required("form")?, 16);
     let form_id = form_id.map_err(|_| Failure::invalid("form", "is not this page's"))?;

@@ -10,7 +10,7 @@ use super::messages::{
     unit, write_header,
 };
 use super::{SHOULD_RATE_LIMIT, encode};
-use crate::decide::{Asker, introduction, invalid};
+use crate::decide::{Asker, introduction, invalid, wait_for_slots_to_lapse};
 
 /// The protocol has one way to refuse. This field lets Envoy's config turn the 429 into the real status.
 const REAL_STATUS: &str = "quotagate-status";
@@ -43,7 +43,8 @@ impl Asker {
                 false => Facts::new("POST", SHOULD_RATE_LIMIT, address),
             };
             let facts = Facts { host: &described.host, headers: Some(&described.headers), wall, ..request };
-            let ruling = case.visit.ask(&facts, described.known.clone(), &question).await;
+            let mut ruling = case.visit.ask(&facts, described.known.clone(), &question).await;
+            wait_for_slots_to_lapse(case.visit.policy(), &mut ruling.decision.plan);
             refusal = refusal.or_else(|| Some((position, case.visit.refusal(&ruling)?)));
             case.ruling = Some(ruling);
         }

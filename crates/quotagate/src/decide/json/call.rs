@@ -39,7 +39,7 @@ pub(super) enum Verb {
 }
 
 /// A request's description, named budgets, or both; or a receipt.
-#[derive(Default, PartialEq, Deserialize, ToSchema)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 #[schema(as = DecideCall)]
 pub(super) struct Call {
@@ -86,15 +86,36 @@ impl Call {
     /// The receipt, and the status to settle it by unless it is refunded.
     pub(super) fn settlement(self) -> Checked<(String, Option<(StatusCode, HeaderMap)>)> {
         let fields = self.fields()?;
-        let rest = Self { action: None, receipt: None, status: None, headers: None, ..self };
-        if rest != Self::default() {
-            return Err(invalid("action", "takes only `receipt`, and to settle, `status` and `headers`"));
+        let is_refund = self.action == Some(Verb::Refund);
+        let strays = [
+            ("cost", self.cost.is_some()),
+            ("budgets", self.budgets.is_some()),
+            ("method", self.method.is_some()),
+            ("path", self.path.is_some()),
+            ("host", self.host.is_some()),
+            ("address", self.address.is_some()),
+            ("credential", self.credential.is_some()),
+            ("user", self.user.is_some()),
+            ("key", self.key.is_some()),
+            ("org", self.org.is_some()),
+            ("roles", self.roles.is_some()),
+            ("scopes", self.scopes.is_some()),
+            ("item", self.item.is_some()),
+            ("refundable", self.refundable.is_some()),
+            ("status", is_refund && self.status.is_some()),
+            ("headers", is_refund && !fields.is_empty()),
+        ];
+        if let Some((field, _)) = strays.into_iter().find(|&(_, is_given)| is_given) {
+            let fault = match is_refund {
+                true => "cannot go with `refund`, which takes only a `receipt` and gives back all of it",
+                false => "cannot go with `settle`, which takes only `receipt`, `status` and `headers`",
+            };
+            return Err(invalid(field, fault));
         }
         let receipt = self.receipt.ok_or_else(|| invalid("receipt", "is required"))?;
-        match (self.action, self.status.and_then(|status| StatusCode::from_u16(status).ok())) {
-            (Some(Verb::Refund), _) if self.status.is_none() && fields.is_empty() => Ok((receipt, None)),
-            (Some(Verb::Refund), _) => Err(invalid("action", "must be `settle` with `status` or `headers`")),
-            (_, Some(status)) if status.as_u16() < 600 => Ok((receipt, Some((status, fields)))),
+        match self.status.and_then(|status| StatusCode::from_u16(status).ok()) {
+            _ if is_refund => Ok((receipt, None)),
+            Some(status) if status.as_u16() < 600 => Ok((receipt, Some((status, fields)))),
             _ => Err(invalid("status", "is required, from 100 to 599")),
         }
     }

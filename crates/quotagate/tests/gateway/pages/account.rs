@@ -48,7 +48,9 @@ async fn only_a_whole_link_of_this_gateway_opens_the_page_and_only_until_it_expi
     gateway.post("/_quotagate/account/keys").bearer(&key.secret).await.assert_status(401);
     until("the link to expire", async || follow(gateway.address(), &brief).await.status == 401).await;
 
-    for wrong in [["--expires", "2d"], ["--scope", "two words"], ["--item", &"x".repeat(256)]] {
+    let too_long = gateway.scratch.run(&["users", "link", "ada", "--expires", "2d"], 2).await;
+    assert_mentions(&too_long.log(), &["--expires", "1s to 1d"]);
+    for wrong in [["--scope", "two words"], ["--item", &"x".repeat(256)]] {
         gateway.scratch.run(&["users", "link", "ada", wrong[0], wrong[1]], 2).await;
     }
     let error = Setup::new("").flags(&["--public-url", "https://example.com/api"]).error().await;
@@ -178,4 +180,24 @@ async fn markup_and_formulas_stay_text() {
         );
     }
     assert_mentions(&text(&operator.call("GET", "export?format=csv").await), &["\"'=<img"]);
+}
+
+#[tokio::test]
+async fn a_keys_figure_stops_at_the_users_highest_ceiling() {
+    let keyed = "per = \"key\"\nkey_default = 5\n";
+    let policy = budget("reads", 5000, &format!("{keyed}roles = {{ pro = 8000 }}"))
+        + &budget("writes", 100, keyed)
+        + &budget("on-trial", 9000, &format!("{keyed}when_spent = \"shadow\""));
+    let (gateway, _upstream) = serve(&policy).await;
+    gateway.cli(&["users", "set", "bob", "--role", "pro"]).await;
+    for (user, most, shown) in [("ada", 5000, "5,000"), ("bob", 8000, "8,000")] {
+        let guest = Guest::user(&gateway, &[user, "--role", "pro"]).await;
+        let form = guest.read("keys").await;
+        assert_mentions(&form, &[&format!("max=\"{most}\""), &format!("Up to {shown}.")]);
+        assert!(!form.contains("on-trial"));
+        let refused = guest.submit("keys", &[("limit", &(most + 1).to_string())]).await;
+        assert_mentions(&text(refused.assert_status(400)), &[&format!("must be {shown} at most")]);
+        guest.submit("keys", &[("limit", &most.to_string())]).await.assert_status(200);
+    }
+    assert_eq!(gateway.cli_json(&["keys", "list"]).await.len(), 2);
 }

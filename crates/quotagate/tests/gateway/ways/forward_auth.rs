@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::deciding;
 use super::front::{Front, Program};
-use crate::support::{budget, full};
+use crate::support::{assert_mentions, budget, full};
 
 macro_rules! through {
     ($($name:ident: $program:ident, $reason:literal;)+) => {$(
@@ -15,6 +15,10 @@ macro_rules! through {
             refusals_arrive_whole(&front, Program::$program).await;
             no_client_steers_a_decision(&front).await;
             the_api_learns_who_calls(&front, Program::$program).await;
+            the_api_learns_the_host_and_scheme(&front).await;
+            own_paths_never_reach_the_api(&front).await;
+            own_paths_work_once_routed(Program::$program).await;
+            a_wrong_token_is_not_blamed_on_the_client(Program::$program).await;
         }
     )+};
 }
@@ -126,6 +130,44 @@ async fn the_api_learns_who_calls(front: &Front, program: Program) {
     let record = front.gateway.records(&["--user", "ada"]).await.pop().unwrap();
     assert_eq!([&record["path"], &record["address"]], ["/private", "127.0.0.1"]);
     assert_eq!(record["request_id"], front.upstream.last().header("x-request-id").unwrap());
+}
+
+async fn the_api_learns_the_host_and_scheme(front: &Front) {
+    front.call("GET /other").header("host", "api.example:8443").await.assert_status(200);
+    let seen = front.upstream.last();
+    assert_eq!(
+        [seen.header("host"), seen.header("x-forwarded-proto")],
+        [Some("api.example:8443"), Some("http")]
+    );
+}
+
+async fn own_paths_never_reach_the_api(front: &Front) {
+    let reached = front.upstream.count();
+    for line in ["DELETE /_quotagate/key", "GET /_quotagate/account/open?link=a", "GET /%5Fquotagate/usage"] {
+        let refusal = front.call(line).await;
+        assert_mentions(
+            refusal.assert_problem(421, "own_path_not_routed").json()["detail"].as_str().unwrap(),
+            &["--listen"],
+        );
+    }
+    assert_eq!(front.upstream.count(), reached);
+}
+
+async fn own_paths_work_once_routed(program: Program) {
+    let front = Front::start_edited(program, "", |config| config.replace("#~ ", "")).await;
+    let key = front.gateway.key("ada").await;
+    assert_eq!(
+        front.call("GET /_quotagate/usage").bearer(&key.secret).await.assert_status(200).json()["user"],
+        "ada"
+    );
+}
+
+async fn a_wrong_token_is_not_blamed_on_the_client(program: Program) {
+    let front = Front::start_with_wrong_token(program).await;
+    let answer = front.call("GET /other").await;
+    assert!(answer.status >= 500 && !String::from_utf8_lossy(&answer.body).contains("token"), "{answer:?}");
+    assert_eq!(front.upstream.count(), 0);
+    front.gateway.logged("lacked the right token").await;
 }
 
 #[tokio::test]

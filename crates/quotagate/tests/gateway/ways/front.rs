@@ -66,19 +66,34 @@ impl Program {
 impl Front {
     /// The policy is given an exempt `GET /ready`.
     pub(super) async fn start(program: Program, policy: &str) -> Self {
+        Self::start_edited(program, policy, |config| config).await
+    }
+
+    pub(super) async fn start_with_wrong_token(program: Program) -> Self {
+        Self::start_edited(program, "", |config| config.replace("DECIDE_TOKEN", "another-token-altogether"))
+            .await
+    }
+
+    pub(super) async fn start_edited(program: Program, policy: &str, edit: fn(String) -> String) -> Self {
         let (gateway, upstream) =
             (deciding(&format!("exempt = [\"GET /ready\"]\n{policy}")).await, Upstream::new().await);
         let address = SocketAddr::from(([127, 0, 0, 1], quotagate_servers::free_port().unwrap()));
         let example = format!("{}/../../examples/{}", env!("CARGO_MANIFEST_DIR"), program.example());
-        let mut config = std::fs::read_to_string(example).unwrap();
+        let mut config = edit(std::fs::read_to_string(example).unwrap());
         // In two steps, since a new port may contain the digits of an old one.
-        let ports = [("8080", address), ("8082", gateway.decide_address()), ("3000", upstream.address)];
+        let ports = [
+            ("8080", address),
+            ("8082", gateway.decide_address()),
+            ("8083", gateway.address()),
+            ("3000", upstream.address),
+        ];
         for (index, (usual, _)) in ports.iter().enumerate() {
             config = config.replace(usual, &format!("@{index}@"));
         }
         for (index, (_, actual)) in ports.iter().enumerate() {
             config = config.replace(&format!("@{index}@"), &actual.port().to_string());
         }
+        let has_token = config.contains("DECIDE_TOKEN");
         let (folder, file) = (Scratch::new(), program.example().split_once('/').unwrap().1);
         folder.write(file, config.replace("DECIDE_TOKEN", TOKEN).replace("\nhttp {", NGINX_FILES));
 
@@ -89,7 +104,12 @@ impl Front {
         let mut process = Process::spawn(&mut command);
         until(&format!("{program:?} to start"), async || {
             assert!(process.is_running(), "{program:?} has ended");
-            TcpStream::connect(address).await.is_ok() && Call::new(address, "GET /ready").await.status == 200
+            TcpStream::connect(address).await.is_ok()
+                && match Call::new(address, "GET /ready").await.status {
+                    // Traefik listens before it has read its routes.
+                    status if has_token => status == 200,
+                    status => status != 404,
+                }
         })
         .await;
         Self { address, gateway, upstream, _process: process, _folder: folder }

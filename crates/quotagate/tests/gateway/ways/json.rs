@@ -124,7 +124,7 @@ async fn a_bad_call_names_its_field_and_charges_nothing() {
         (json!({ "cost": u64::MAX }), "cost"),
         (json!({ "cost": null, "action": "late" }), "cost"),
         (json!({ "action": "spend" }), "action"),
-        (json!({ "action": "refund", "receipt": "1.2" }), "action"),
+        (json!({ "action": "refund", "receipt": "1.2" }), "cost"),
         (json!({ "budgets": ["tokens", "absent"] }), "budgets[1]"),
         (json!({ "budgets": ["items"] }), "budgets[0]"),
         (json!({ "budgets": [] }), "path"),
@@ -186,4 +186,15 @@ async fn the_manuals_examples_print_what_it_says() {
         ran += 1;
     }
     assert_eq!(ran, 3);
+}
+
+#[tokio::test]
+async fn an_unclaimed_credential_is_anonymous_and_an_exempt_path_has_no_receipt() {
+    let gateway = deciding("exempt = [\"GET /ready\"]").await;
+    for (path, has_receipt) in [("/things", true), ("/ready", false)] {
+        let call = json!({ "method": "GET", "path": path, "credential": "the-apis-own", "refundable": true });
+        let answer = gateway.decide(call).await;
+        assert_eq!(json!([answer["allowed"], answer["user"], answer["granted"]]), json!([true, null, null]));
+        assert_eq!(answer["receipt"].is_string(), has_receipt);
+    }
 }

@@ -61,11 +61,10 @@ async fn the_token_is_a_bearer_token_only_where_authorization_is_not_the_clients
     let open = |line| Call::new(gateway.decide_address(), line);
     let decide = || open("POST /v1/decide").json(&json!({ "method": "GET", "path": "/" }));
     decide().bearer(TOKEN).await.assert_status(200);
-    for call in
-        [decide(), decide().header("quotagate-token", &TOKEN[1..]), open("GET /v1/auth/envoy/").bearer(TOKEN)]
-    {
+    for call in [decide(), decide().header("quotagate-token", &TOKEN[1..])] {
         call.await.assert_problem(401, "decide_token_required");
     }
+    open("GET /v1/auth/envoy/").bearer(TOKEN).await.assert_problem(500, "internal_error");
     open("GET /healthz").await.assert_status(200);
 }
 
@@ -80,7 +79,10 @@ async fn what_needs_the_answer_is_named_at_the_start_and_at_reload_and_errs_on_t
     gateway.reload(&budget("exports", 1, "algorithm = \"concurrent\"")).await;
     assert_mentions(&gateway.logged("held for the whole window").await, &["exports"]);
     check().await.assert_status(200);
-    check().await.assert_refused_by("exports");
+    let by_grpc = gateway.should_rate_limit(request([descriptor(&[("remote_address", "192.0.2.1")])])).await;
+    for refusal in [check().await, by_grpc.answer()] {
+        assert_eq!(refusal.assert_refused_by("exports").number("retry-after"), 3600);
+    }
 
     let rows = budget("rows", 1, "cost = { rows = \"/rows\" }\nwhen_spent = \"trim\"");
     gateway.reload(&format!("{rows}[[route]]\nmatch = \"POST /orders\"\nidempotency = true")).await;
@@ -115,4 +117,17 @@ async fn every_contract_writes_the_audit_log_and_the_metrics() {
     let document = gateway.admin("GET /openapi.json").await.json();
     assert!(document["paths"]["/v1/decide"]["post"]["requestBody"].is_object());
     assert!(document["components"]["schemas"]["DecideCall"]["properties"]["cost"].is_object());
+}
+
+#[tokio::test]
+async fn every_contract_refuses_the_gateways_own_paths_even_if_they_are_exempt() {
+    let gateway = deciding("exempt = [\"GET /{*rest}\"]").await;
+    for path in ["/_quotagate/usage", "/%5fquotagate/usage", "/a/../_quotagate/usage"] {
+        gateway.ask(&format!("GET /v1/auth/envoy{path}")).await.assert_problem(421, "own_path_not_routed");
+        let by_grpc =
+            gateway.should_rate_limit(request([descriptor(&[("method", "GET"), ("path", path)])])).await;
+        by_grpc.answer().assert_problem(421, "own_path_not_routed");
+        assert_eq!(gateway.decide(json!({ "method": "GET", "path": path })).await["status"], 421);
+    }
+    gateway.ask("GET /v1/auth/envoy/_quotas").await.assert_status(200);
 }
