@@ -121,7 +121,7 @@ async fn every_contract_writes_the_audit_log_and_the_metrics() {
 
 #[tokio::test]
 async fn every_contract_refuses_the_gateways_own_paths_even_if_they_are_exempt() {
-    let gateway = deciding("exempt = [\"GET /{*rest}\"]").await;
+    let gateway = deciding("exempt = [\"GET /{section}/usage\"]").await;
     for path in ["/_quotagate/usage", "/%5fquotagate/usage", "/a/../_quotagate/usage"] {
         gateway.ask(&format!("GET /v1/auth/envoy{path}")).await.assert_problem(421, "own_path_not_routed");
         let by_grpc =
