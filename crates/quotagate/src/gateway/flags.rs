@@ -39,7 +39,7 @@ pub(crate) struct Deployment {
     #[arg(long, env = "QUOTAGATE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
     pub(super) tls_key: Option<PathBuf>,
     /// Threads that serve requests [default: one for each core]
-    #[arg(long, env = "QUOTAGATE_WORKERS", value_name = "N")]
+    #[arg(long, env = "QUOTAGATE_WORKERS", value_name = "N", value_parser = |text: &str| text.parse::<NonZeroU16>().map_err(|_| "give a number of threads, 1 or more"))]
     pub(super) workers: Option<NonZeroU16>,
     /// How long a stop waits for requests in flight
     #[arg(long, env = "QUOTAGATE_DRAIN_TIMEOUT", value_name = "TIME", default_value = "30s", value_parser = parse_duration)]

@@ -117,7 +117,7 @@ async fn serve_sample_api(listener: TcpListener) {
             let server = hyper::server::conn::http1::Builder::new();
             tokio::spawn(server.serve_connection(
                 TokioIo::new(stream),
-                service_fn(async |request| Ok::<_, Infallible>(answer(request).await)),
+                service_fn(|request| futures_util::FutureExt::map(answer(request), Ok::<_, Infallible>)),
             ));
         }
     }
