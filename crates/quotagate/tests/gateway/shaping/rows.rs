@@ -168,10 +168,12 @@ async fn a_slow_sender_holds_only_its_share_and_not_for_long() {
         ["--max-body", "1MiB", "--body-memory", "4MiB", "--body-timeout", "2s", "--trust-proxy", "loopback"];
     let (gateway, _upstream) = Setup::new(&rows_budget("rows", 999, TRIM)).flags(&flags).serve().await;
     let post = |address| gateway.post("/a").caller(address).json(&rows(0));
-    let mut slow = gateway.raw(&head(1 << 20, "x-forwarded-for: 192.0.2.1\r\n")).await;
-    slow.send(vec![b' '; (1 << 20) - 1]).await;
-    let full = poll("its share to fill", async || {
-        Some(post("192.0.2.1").await).filter(|answer| answer.status != 200)
+    // A probe that comes too early can take the last bytes of the share, so each try has a new sender.
+    let (mut slow, full) = poll("its share to fill", async || {
+        let mut slow = gateway.raw(&head(1 << 20, "x-forwarded-for: 192.0.2.1\r\n")).await;
+        slow.send(vec![b' '; (1 << 20) - 1]).await;
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        Some((slow, post("192.0.2.1").await)).filter(|(_, answer)| answer.status != 200)
     })
     .await;
     assert_eq!(full.assert_problem(503, "body_memory_full").number("retry-after"), 1);
