@@ -1,4 +1,4 @@
-# Installs the servers and tools that a script needs. Sourced by scripts/test and scripts/bench.
+# Installs the servers and tools that a script needs. Sourced by the scripts beside this folder.
 
 # One row a tool: the program that shows it is there, its Debian packages, and its system service.
 readonly TOOLS='
@@ -16,6 +16,7 @@ python3         python3                   -
 redis-sentinel  redis-sentinel            redis-sentinel
 redis-server    redis-server              redis-server
 shellcheck      shellcheck                -
+systemd-analyze systemd                   -
 taskset         util-linux                -
 tsc             node-typescript           -
 wrk             wrk                       -

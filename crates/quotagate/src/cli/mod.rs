@@ -3,6 +3,7 @@
 mod audit;
 mod check;
 mod client;
+mod completions;
 mod demo;
 mod docs;
 mod explain;
@@ -55,6 +56,8 @@ enum Command {
     Console(link::Console),
     /// Print the JSON Schema of a policy file, for editors
     Schema,
+    /// Print the script that completes these commands in a shell
+    Completions(completions::Completions),
 }
 
 /// A group of commands that manage a running gateway.
@@ -97,6 +100,7 @@ pub(crate) fn run() -> ExitCode {
         Command::Idempotency(keys) => keys.target.run(async |admin| keys.command.run(admin, keys.json).await),
         Command::Console(console) => console.run(),
         Command::Schema => print(&quotagate_core::json_schema()),
+        Command::Completions(completions) => completions.run(),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     let label = if error.is::<PolicyErrors>() { "" } else { "error: " };

@@ -72,6 +72,21 @@ async fn the_committed_schema_is_current() {
 }
 
 #[tokio::test]
+async fn bash_completes_commands_and_their_flags() {
+    let scratch = Scratch::new();
+    scratch.write("completions", scratch.run(&["completions", "bash"], 0).await.stdout());
+    let complete = r#"source "$0"; COMP_WORDS=(quotagate "$@"); COMP_CWORD=$#
+        _quotagate quotagate "${COMP_WORDS[$#]}" "${COMP_WORDS[$# - 1]}"; echo "${COMPREPLY[*]}""#;
+    for (typed, offered) in [("se", "serve"), ("keys ro", "rotate"), ("serve --tls", "--tls-cert --tls-key")]
+    {
+        let mut bash = Command::new("bash");
+        bash.args(["-c", complete]).arg(scratch.path("completions")).args(typed.split(' '));
+        assert_eq!(String::from_utf8(bash.output().unwrap().stdout).unwrap().trim(), offered);
+    }
+    assert_mentions(&scratch.run(&["completions", "csh"], 2).await.log(), &["csh", "fish", "zsh"]);
+}
+
+#[tokio::test]
 async fn without_a_policy_a_flag_or_its_variable_retunes_the_default_budget() {
     for (setup, expected) in [
         (Setup::without_policy(), r#""default";q=1200;w=60"#),
