@@ -99,3 +99,13 @@ need_from_conda() {
     fi
     export PATH=$PATH:$home/bin
 }
+
+# Builds the gateway, unless the arguments name a --binary, and runs quotagate-bench with them.
+run_bench_crate() {
+    # Each is built alone, so that the benchmark's dependencies add no features to the gateway's.
+    local release=(--release --locked --manifest-path "$(dirname "${BASH_SOURCE[0]}")/../../Cargo.toml")
+    if [[ " $* " != *" --binary"[\ =]* ]]; then
+        cargo build "${release[@]}" --package quotagate
+    fi
+    exec cargo run "${release[@]}" --package quotagate-bench -- "$@"
+}

@@ -1,6 +1,7 @@
 //! A gateway's admin API, for making keys and for seeing that requests are recorded.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Lines};
 use std::path::Path;
 use std::time::Duration;
 
@@ -64,13 +65,22 @@ impl Admin {
         list(self.get(&format!("/v1/audit?limit={count}"))?, "items")
     }
 
-    fn get(&self, target: &str) -> Result<Value> {
-        read(
-            agent()
-                .get(format!("{}{target}", self.url))
-                .header("authorization", &self.authorization)
-                .call()?,
-        )
+    pub(crate) fn get(&self, target: &str) -> Result<Value> {
+        read(self.call(target)?)
+    }
+
+    /// An answer of any length, line by line.
+    pub(crate) fn lines(&self, target: &str) -> Result<Lines<impl BufRead + use<>>> {
+        let answer = self.call(target)?;
+        ensure!(answer.status().is_success(), "the admin API answered {target} with {}", answer.status());
+        Ok(BufReader::new(answer.into_body().into_reader()).lines())
+    }
+
+    fn call(&self, target: &str) -> Result<Response<ureq::Body>> {
+        Ok(agent()
+            .get(format!("{}{target}", self.url))
+            .header("authorization", &self.authorization)
+            .call()?)
     }
 }
 

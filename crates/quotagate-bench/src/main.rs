@@ -15,6 +15,7 @@ mod report;
 mod rig;
 mod scenarios;
 mod servers;
+mod soak;
 mod wrk;
 
 use anyhow::Result;
@@ -35,6 +36,8 @@ enum Command {
         #[command(flatten)]
         options: Options,
     },
+    /// Puts two nodes through mixed load and restarts, and reconciles every request
+    Soak(soak::Options),
     /// Lists the scenarios
     List,
     /// The baseline of the `grpc` scenario
@@ -58,6 +61,7 @@ fn main() -> Result<()> {
         Command::Library { library, callers, seconds } => library::measure(library, callers, seconds)?,
         Command::Bare { address } => bare::serve(address)?,
         Command::BareProxy { address, upstream } => bare_proxy::serve(address, upstream)?,
+        Command::Soak(options) => soak::run(options)?,
         Command::List => {
             SCENARIOS.iter().for_each(|scenario| println!("{:14}{}", scenario.name, scenario.about))
         }

@@ -8,6 +8,7 @@ use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -79,9 +80,32 @@ impl Process {
 
     /// The most bytes that it has had in memory.
     pub(crate) fn peak_memory(&self) -> Result<u64> {
+        self.memory("VmHWM:")
+    }
+
+    /// The bytes that it has in memory now.
+    pub(crate) fn resident_memory(&self) -> Result<u64> {
+        self.memory("VmRSS:")
+    }
+
+    fn memory(&self, field: &str) -> Result<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.ids[0]))?;
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no peak memory")?;
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).context("it has ended")?;
         Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
+    }
+
+    pub(crate) fn descriptors(&self) -> Result<u64> {
+        Ok(fs::read_dir(format!("/proc/{}/fd", self.ids[0]))?.count() as u64)
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill_process(Pid::from_child(self.child.as_ref().context("it is not ours")?), signal)?)
+    }
+
+    /// Asks it to stop, and says whether it then exited with 0.
+    pub(crate) fn terminate(&mut self) -> Result<bool> {
+        self.signal(Signal::TERM)?;
+        Ok(self.child.as_mut().context("it is not ours")?.wait()?.success())
     }
 
     /// User and system time so far, of all its threads.

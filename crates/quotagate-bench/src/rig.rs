@@ -1,7 +1,7 @@
 //! The machine and the options that every scenario runs with.
 
 use std::ffi::OsStr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Result, bail};
@@ -32,6 +32,14 @@ pub(crate) struct Options {
     binary: Option<PathBuf>,
 }
 
+/// The gateway that was named, or else the one built beside this program.
+pub(crate) fn gateway_binary(named: Option<&Path>) -> Result<PathBuf> {
+    Ok(match named {
+        Some(path) => std::path::absolute(path)?,
+        None => std::env::current_exe()?.with_file_name("quotagate"),
+    })
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Core {
     /// For the server under measurement alone.
@@ -51,10 +59,7 @@ impl Rig {
         let allowed = sched_getaffinity(None)?;
         let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
         let [first, .., last] = cores[..] else { bail!("the benchmark needs two cores") };
-        let binary = match &options.binary {
-            Some(path) => std::path::absolute(path)?,
-            None => std::env::current_exe()?.with_file_name("quotagate"),
-        };
+        let binary = gateway_binary(options.binary.as_deref())?;
         Ok(Self { options, binary, cores: [first, last] })
     }
 

@@ -59,13 +59,14 @@ impl Gateway {
         let settings = Settings { counter_memory: flags.counter_memory, ..Settings::default() };
         let counts = Counts::open(policy, settings, stores, &storage).await?;
         let limiter = counts.limiter();
-        let gate = Gate::new(limiter.clone(), flags.trust_proxy.unwrap_or_default())
+        let proxies = flags.trust_proxy.unwrap_or_default();
+        let gate = Gate::new(limiter.clone(), proxies.clone())
             .with_database(storage.directory.clone(), storage.audit.clone())
             .with_idempotency(storage.idempotency.clone())
             .with_shape_limits(flags.shaping.into())
             .with_upstream_url(upstream.as_ref().map(Upstream::origin).unwrap_or_default());
 
-        let server = Server::start(flags.workers, flags.limits)?;
+        let server = Server::start(flags.workers, flags.limits, proxies)?;
         let admin = Admin::new(limiter.clone(), storage.clone(), &gate, server.connections(), token).await?;
         let gate = Arc::new(gate.with_pages(AccountPage::new(&admin)));
         let admin = (admin.listen(&server, admin_address, flags.limits.stall_timeout))

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::task::{Context, Poll};
 
 use hyper::body::{Body, Frame, SizeHint};
-use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::shares::Place;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -30,7 +31,7 @@ pub(super) struct Activity {
     multiplexed: AtomicBool,
     /// Whether the client may still be sending something that will never be read.
     unread: AtomicBool,
-    _open: TaskTrackerToken,
+    _open: Place,
 }
 
 /// Only one worker ever touches a connection, so its counts need no locked instruction.
@@ -39,7 +40,7 @@ fn add(count: &AtomicU32, step: i32) {
 }
 
 impl Activity {
-    pub(super) fn new(open: TaskTrackerToken) -> Self {
+    pub(super) fn new(open: Place) -> Self {
         let (requests, sending, progress, multiplexed, unread) = Default::default();
         Self { requests, sending, progress, head_begun: true.into(), multiplexed, unread, _open: open }
     }

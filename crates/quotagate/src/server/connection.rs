@@ -23,7 +23,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::activity::{Activity, Phase};
 use super::drain::Drain;
 use super::socket::Socket;
-use super::{Handler, Limits};
+use super::{Handler, Limits, Shares};
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const MAX_HEAD: u32 = 64 << 10;
@@ -36,12 +36,14 @@ pub(super) struct Port<H> {
     pub(super) handler: Arc<H>,
     pub(super) tls: Option<TlsAcceptor>,
     pub(super) limits: Limits,
+    pub(super) shares: Arc<Shares>,
     pub(super) draining: Arc<Drain>,
 }
 
 impl<H: Handler> Port<H> {
     pub(super) async fn serve(self: Arc<Self>, stream: TcpStream, peer: IpAddr, open: TaskTrackerToken) {
-        let activity = Arc::new(Activity::new(open));
+        let Some(place) = self.shares.take(peer, open) else { return };
+        let activity = Arc::new(Activity::new(place));
         let first_head_by = Instant::now() + self.limits.head_timeout;
         let opening = timeout_at(first_head_by, self.open(stream, Arc::clone(&activity)));
         let Some(Ok(Ok((socket, is_http2)))) = self.draining.token.run_until_cancelled(opening).await else {

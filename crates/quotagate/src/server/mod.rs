@@ -7,6 +7,7 @@ mod activity;
 mod body;
 mod connection;
 mod drain;
+mod shares;
 mod side_port;
 mod socket;
 
@@ -20,7 +21,7 @@ use anyhow::Context;
 use bytes::Bytes;
 use http::{Request, Response};
 use hyper::body::{Body, Incoming};
-use quotagate_core::parse_duration;
+use quotagate_core::{TrustedProxies, parse_duration};
 use quotagate_limiter::warn_rarely;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
@@ -32,6 +33,7 @@ use tokio_util::task::TaskTracker;
 pub(crate) use self::body::read_body;
 use self::connection::Port;
 use self::drain::Drain;
+use self::shares::Shares;
 
 /// Looking for new input only between long runs of tasks makes writes go out in bursts, which wake the
 /// other side less often.
@@ -70,19 +72,28 @@ pub(crate) struct Limits {
     /// Open connections; more are closed at once [default: 50000, or what the open-files limit allows]
     #[arg(long, env = "QUOTAGATE_MAX_CONNECTIONS", value_name = "N")]
     max_connections: Option<NonZeroUsize>,
+    /// Open connections of one address that is not in --trust-proxy [default: a quarter of
+    /// --max-connections, and no cap for loopback]
+    #[arg(long, env = "QUOTAGATE_MAX_CONNECTIONS_PER_ADDRESS", value_name = "N")]
+    max_connections_per_address: Option<NonZeroUsize>,
 }
 
 pub(crate) struct Server {
     workers: Vec<(Handle, JoinHandle<()>)>,
     limits: Limits,
     max_connections: usize,
+    shares: Arc<Shares>,
     connections: TaskTracker,
     draining: Arc<Drain>,
     stopping: CancellationToken,
 }
 
 impl Server {
-    pub(crate) fn start(workers: Option<NonZeroU16>, limits: Limits) -> anyhow::Result<Self> {
+    pub(crate) fn start(
+        workers: Option<NonZeroU16>,
+        limits: Limits,
+        proxies: TrustedProxies,
+    ) -> anyhow::Result<Self> {
         let count = workers.map_or_else(std::thread::available_parallelism, |count| Ok(count.into()))?;
         let stopping = CancellationToken::new();
         let worker = |number| {
@@ -102,8 +113,9 @@ impl Server {
         // A proxied connection takes two descriptors.
         let room = (raise_open_files_limit().saturating_sub(128) / 2).clamp(16, 50_000) as usize;
         let max_connections = limits.max_connections.map_or(room, NonZeroUsize::get);
+        let shares = Arc::new(Shares::new(limits.max_connections_per_address, max_connections, proxies));
         let (connections, draining) = Default::default();
-        Ok(Self { workers, limits, max_connections, connections, draining, stopping })
+        Ok(Self { workers, limits, max_connections, shares, connections, draining, stopping })
     }
 
     /// Serves a port, with a handler for each worker. Returns the address that was bound.
@@ -116,7 +128,8 @@ impl Server {
         let port = |(worker, _): &(Handle, _)| {
             let _on_worker = worker.enter();
             let (handler, draining) = (Arc::new(handler()), Arc::clone(&self.draining));
-            let port = Port { handler, tls: tls.clone(), limits: self.limits, draining };
+            let shares = Arc::clone(&self.shares);
+            let port = Port { handler, tls: tls.clone(), limits: self.limits, shares, draining };
             (worker.clone(), Arc::new(port))
         };
         let ports: Vec<_> = self.workers.iter().map(port).collect();

@@ -126,6 +126,26 @@ async fn a_connection_past_the_cap_is_turned_away_until_there_is_room() {
 }
 
 #[tokio::test]
+async fn one_address_cannot_take_every_connection() {
+    let (gateway, _upstream) =
+        serve_with(&["--max-connections-per-address", "2", "--trust-proxy", "127.0.0.9"]).await;
+    let served_from = async |host: u8| {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, host], 0).into()).unwrap();
+        let mut caller = Raw(tokio::io::BufReader::new(socket.connect(gateway.address()).await.unwrap()));
+        caller.send(GET).await;
+        caller.answer_or_close().await.map(|_| caller)
+    };
+    let mut held = Vec::new();
+    for host in [2, 2, 3, 9, 9, 9] {
+        held.push(served_from(host).await.expect("within its share, or a trusted proxy"));
+    }
+    assert!(served_from(2).await.is_none());
+    held.remove(0);
+    until("room for the address", async || served_from(2).await.is_some()).await;
+}
+
+#[tokio::test]
 async fn http2_streams_are_capped() {
     const SETTINGS: u8 = 4;
     const MAX_CONCURRENT_STREAMS: [u8; 2] = [0, 3];

@@ -1,0 +1,111 @@
+//! More addresses than the counters can hold: memory stays under the cap, and no one gains or loses by it.
+
+use std::fmt::Write as _;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{Ipv4Addr, TcpStream};
+use std::ops::Range;
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use super::checks::Checks;
+use super::node::Node;
+
+const LIMIT: usize = 3;
+const SPENT: Range<u32> = 0..1000;
+/// Requests that are written before their answers are read.
+const PIPELINE: usize = 200;
+const BETWEEN_LOOKS: usize = 500_000;
+const MIB: u64 = 1 << 20;
+/// What the process may take besides its counters.
+const OTHER_MIB: u64 = 192;
+
+#[derive(clap::Args)]
+pub(super) struct Options {
+    /// How many addresses send one request each
+    #[arg(long, default_value_t = 20_000_000, value_parser = clap::value_parser!(u32).range(1..=1_000_000_000))]
+    addresses: u32,
+    /// The node's --counter-memory, in MiB
+    #[arg(long, value_name = "MIB", default_value_t = 512)]
+    counter_memory: u32,
+}
+
+pub(super) fn run(binary: &Path, options: &Options) -> Result<()> {
+    let (cap_mib, mut checks) = (u64::from(options.counter_memory), Checks::default());
+    let policy = format!("[budget.api]\nper = \"address\"\nlimit = {LIMIT}\nwindow = \"1d\"\n");
+    let flags = format!("--workers 1 --counter-memory {cap_mib}MiB --audit-max-size 64MiB");
+    let mut node = Node::start(Command::new(binary), &policy, &flags)?;
+    let mut port = BufReader::new(TcpStream::connect(node.decide_address)?);
+    for _ in 0..LIMIT {
+        ensure!(admitted(&mut port, SPENT)? == SPENT.len(), "a caller was refused before the flood");
+    }
+
+    let (flood, started) = (SPENT.end..SPENT.end + options.addresses, Instant::now());
+    let mut fullest = 0;
+    for part in pieces(flood.clone(), BETWEEN_LOOKS) {
+        let passed = admitted(&mut port, part.clone())?;
+        checks.expect("Every newcomer passes", passed == part.len(), || format!("{passed} of {part:?}"));
+        let (counters, resident) =
+            (node.metrics()?.sum("counter_memory_bytes", "")?, node.process.resident_memory()?);
+        checks
+            .expect("Counters stay under the cap", counters <= cap_mib * MIB, || format!("{counters} bytes"));
+        fullest = counters.max(fullest);
+        let sent = part.end - flood.start;
+        eprintln!(
+            "{sent} addresses in {:.0?}: counters {} MiB, process {} MiB",
+            started.elapsed(),
+            counters / MIB,
+            resident / MIB
+        );
+    }
+
+    // Asked only now, since a request could keep its counter from going.
+    let freed = admitted(&mut port, SPENT)?;
+    checks
+        .expect("Callers who were spent before are still refused", freed == 0, || format!("{freed} passed"));
+    let latecomer = flood.end..flood.end + 1;
+    let passed = (0..=LIMIT).map(|_| admitted(&mut port, latecomer.clone())).sum::<Result<usize>>()?;
+    checks.expect("A newcomer is still held to the limit", passed == LIMIT, || format!("{passed} passed"));
+    let (metrics, peak) = (node.metrics()?, node.process.peak_memory()? / MIB);
+    let (kept, dropped) = (metrics.sum("counter_subjects", "")?, metrics.sum("counters_evicted_total", "")?);
+    checks.expect("The flood reaches the cap", dropped > 0, || "send more addresses".into());
+    checks.expect("The process takes at most 192 MiB more than the cap", peak <= cap_mib + OTHER_MIB, || {
+        format!("{peak} MiB")
+    });
+    checks.expect("SIGTERM ends the node with 0", node.process.terminate()?, || node.complaints());
+
+    println!("Addresses      {} in {:.0?}", flood.len(), started.elapsed());
+    println!("Counters       {kept} kept, {dropped} dropped, at most {} of {cap_mib} MiB", fullest / MIB);
+    println!("Peak memory    {peak} MiB");
+    println!("Spent callers  {} of {} still refused", SPENT.len() - freed, SPENT.len());
+    checks.conclude()
+}
+
+fn pieces(whole: Range<u32>, length: usize) -> impl Iterator<Item = Range<u32>> {
+    whole.clone().step_by(length).map(move |start| start..whole.end.min(start + length as u32))
+}
+
+/// Asks forward auth about one request from each address, and says how many pass.
+fn admitted(port: &mut BufReader<TcpStream>, addresses: Range<u32>) -> Result<usize> {
+    let (mut passed, mut text) = (0, String::new());
+    for batch in pieces(addresses, PIPELINE) {
+        text.clear();
+        for address in batch.clone().map(|number| Ipv4Addr::from_bits((11 << 24) + number)) {
+            write!(text, "GET /v1/auth/envoy/ HTTP/1.1\r\nhost: api\r\nx-forwarded-for: {address}\r\n\r\n")?;
+        }
+        port.get_mut().write_all(text.as_bytes())?;
+        // A refusal's body has no line end, so it runs into the next status line.
+        for _ in batch {
+            text.clear();
+            while !text.ends_with("\r\n\r\n") {
+                ensure!(port.read_line(&mut text)? > 0, "the node closed the connection");
+            }
+            let passes = text.contains("HTTP/1.1 200 ");
+            ensure!(passes || text.contains("HTTP/1.1 429 "), "the node answered {text}");
+            passed += usize::from(passes);
+        }
+    }
+    Ok(passed)
+}

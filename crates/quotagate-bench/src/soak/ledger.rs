@@ -1,0 +1,116 @@
+//! One line for each request: what it was, and what became of it.
+
+use std::ops::Range;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Kind {
+    Rolling,
+    Fixed,
+    Calendar,
+    Bucket,
+    Durable,
+    /// The upstream turns every other one down, and the rest are refunded.
+    Failures,
+    Tokens,
+    Rows,
+    Slot,
+    /// Holds a slot, and hangs up before the answer.
+    SlotAbandoned,
+    /// Holds a slot while a body arrives in pieces.
+    Stream,
+    StreamAbandoned,
+    Abandoned,
+    Create,
+    /// The JSON API and forward auth, about a request to `/rolling` and `/fixed`.
+    Decide,
+    ForwardAuth,
+    /// These two are anonymous, each from an address of its own.
+    Stranger,
+    Cached,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Outcome {
+    #[default]
+    NoAnswer,
+    HungUp,
+    Refused,
+    /// The decision port let it pass.
+    Allowed,
+    /// The upstream's answer to this very request.
+    Relayed(u16),
+    /// The upstream's answer to an earlier request, from the cache or an idempotency record.
+    Repeated {
+        of: usize,
+    },
+    /// The answer's head arrived, and its body broke off.
+    Cut,
+    Unreachable,
+    UpstreamFailed,
+    StillRunning,
+    OutcomeUnknown,
+    Unexpected(u16),
+}
+
+impl Outcome {
+    /// The status that the caller got, with the audit log's 499 for one who hung up.
+    pub(super) fn status(self) -> u16 {
+        match self {
+            Self::NoAnswer => 0,
+            Self::Allowed | Self::Repeated { .. } | Self::Cut => 200,
+            Self::OutcomeUnknown => 409,
+            Self::Refused => 429,
+            Self::HungUp => 499,
+            Self::Unreachable | Self::UpstreamFailed => 502,
+            Self::StillRunning => 503,
+            Self::Relayed(status) | Self::Unexpected(status) => status,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Line {
+    pub(super) kind: Kind,
+    pub(super) user: Option<usize>,
+    /// Which page a `Cached` asks for, or which key a `Create` sends.
+    pub(super) topic: usize,
+    pub(super) outcome: Outcome,
+    pub(super) upstream_calls: u8,
+    /// How many of its user's slots were in use at the upstream once this one arrived.
+    pub(super) slots_in_use: u8,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger(Mutex<Vec<Line>>);
+
+impl Ledger {
+    pub(super) fn lines(&self) -> MutexGuard<'_, Vec<Line>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// What happens in a round besides reloads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Trouble {
+    None,
+    RedisRestart,
+    UpstreamRestart,
+}
+
+pub(super) struct Round {
+    pub(super) number: usize,
+    pub(super) trouble: Trouble,
+    pub(super) requests: Range<usize>,
+}
+
+impl Round {
+    /// How many budgets the nodes may allow between them.
+    pub(super) fn budgets(&self) -> u64 {
+        if self.trouble == Trouble::RedisRestart { 2 } else { 1 }
+    }
+}
+
+pub(super) fn user_name(user: usize) -> String {
+    format!("user-{user}")
+}

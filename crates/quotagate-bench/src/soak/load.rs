@@ -1,0 +1,199 @@
+//! The callers: every kind of request, to either node, over every kind of connection, at a fixed rate.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::{Request, Response};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::ledger::{Kind, Ledger, Line, Outcome};
+use super::node::Node;
+use super::upstream::{PIECE, PIECES};
+
+/// In each round.
+pub(super) const USERS: usize = 8;
+pub(super) const ROWS: u64 = 3;
+const IN_FLIGHT: usize = 128;
+const PATIENCE: Duration = Duration::from_secs(30);
+/// The creates among this many requests in a row share a key, so that they race on both nodes.
+const SHARING_A_KEY: usize = 100;
+const PAGES: usize = 50;
+
+const MIX: [Kind; 20] = {
+    use Kind::*;
+    [
+        Rolling,
+        Fixed,
+        Calendar,
+        Bucket,
+        Durable,
+        Failures,
+        Tokens,
+        Rows,
+        Slot,
+        SlotAbandoned,
+        Stream,
+        StreamAbandoned,
+        Abandoned,
+        Create,
+        Decide,
+        ForwardAuth,
+        Stranger,
+        Stranger,
+        Cached,
+        Cached,
+    ]
+};
+
+type Client = hyper_util::client::legacy::Client<HttpConnector, Full<Bytes>>;
+
+pub(super) struct Load {
+    /// Each node's public port and decision port.
+    ports: [[SocketAddr; 2]; 2],
+    ledger: Arc<Ledger>,
+    keys: Vec<String>,
+    per_round: usize,
+}
+
+impl Load {
+    pub(super) fn new(nodes: &[Node; 2], ledger: Arc<Ledger>, keys: Vec<String>, per_round: usize) -> Self {
+        let ports = nodes.each_ref().map(|node| [node.process.address, node.decide_address]);
+        Self { ports, ledger, keys, per_round }
+    }
+
+    /// Returns the requests' numbers once all have ended and their connections are closed.
+    pub(super) fn send_round(&self, round: usize, length: Duration) -> Result<Range<usize>> {
+        let numbers = round * self.per_round..(round + 1) * self.per_round;
+        let mut random = fastrand::Rng::with_seed(round as u64);
+        self.ledger.lines().extend(numbers.clone().map(|number| draw(&mut random, round, number)));
+
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
+        let client = || hyper_util::client::legacy::Client::builder(TokioExecutor::new());
+        let reusing = client().build(connector.clone());
+        let http2 = client().http2_only(true).build(connector.clone());
+        let connecting = client().pool_max_idle_per_host(0).build(connector);
+
+        let started = Instant::now();
+        let sending = stream::iter(numbers.clone().enumerate())
+            .then(|(position, number)| async move {
+                sleep_until(started + length.mul_f64(position as f64 / self.per_round as f64)).await;
+                number
+            })
+            .for_each_concurrent(IN_FLIGHT, |number| {
+                let client = match random.u8(..10) {
+                    0 => &connecting,
+                    1..4 => &http2,
+                    _ => &reusing,
+                };
+                let calling = timeout(PATIENCE, self.call(client, self.ports[random.usize(..2)], number));
+                async move {
+                    match calling.await.context("no answer in time").flatten() {
+                        Ok(outcome) => self.ledger.lines()[number].outcome = outcome,
+                        Err(error) => eprintln!("request {number}: {error:#}"),
+                    }
+                }
+            });
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(sending);
+        Ok(numbers)
+    }
+
+    async fn call(&self, client: &Client, ports: [SocketAddr; 2], number: usize) -> Result<Outcome> {
+        let line = self.ledger.lines()[number];
+        let answering = client.request(self.request(ports, number, &line)?);
+        let hanging_up = async {
+            while self.ledger.lines()[number].upstream_calls == 0 {
+                sleep(Duration::from_millis(2)).await;
+            }
+        };
+        tokio::select! {
+            answer = answering => read(answer?, number, line.kind).await,
+            () = hanging_up, if matches!(line.kind, Kind::Abandoned | Kind::SlotAbandoned) => Ok(Outcome::HungUp),
+        }
+    }
+
+    fn request(
+        &self,
+        [public, decide]: [SocketAddr; 2],
+        number: usize,
+        line: &Line,
+    ) -> Result<Request<Full<Bytes>>> {
+        let (id, key) = (number.to_string(), line.user.map(|user| self.keys[user].as_str()));
+        let address = Ipv4Addr::from_bits((10 << 24) + number as u32).to_string();
+        let mut request = Request::builder().header("x-request-id", &id).header("x-forwarded-for", &address);
+        if let Some(key) = key {
+            request = request.header("x-api-key", key);
+        }
+        let (port, path, body) = match line.kind {
+            Kind::Slot | Kind::SlotAbandoned | Kind::Stream | Kind::StreamAbandoned => {
+                (public, "slots".into(), None)
+            }
+            Kind::Cached => (public, format!("cached/{}", line.topic), None),
+            Kind::Rows => (public, "rows".into(), Some(json!({ "rows": Vec::from_iter(0..ROWS) }))),
+            Kind::Create => {
+                request = request.header("idempotency-key", line.topic);
+                (public, format!("create/{}", line.topic), Some(json!({})))
+            }
+            Kind::Decide => {
+                let call = json!({ "method": "GET", "path": "/rolling", "credential": key, "address": address,
+                                   "headers": { "x-request-id": id } });
+                (decide, "v1/decide".into(), Some(call))
+            }
+            Kind::ForwardAuth => (decide, "v1/auth/envoy/fixed".into(), None),
+            kind => (public, format!("{kind:?}").to_lowercase(), None),
+        };
+        request = request.uri(format!("http://{port}/{path}"));
+        Ok(match body {
+            Some(body) => request.method("POST").body(body.to_string().into()),
+            None => request.body(Full::default()),
+        }?)
+    }
+}
+
+fn draw(random: &mut fastrand::Rng, round: usize, number: usize) -> Line {
+    let kind = MIX[random.usize(..MIX.len())];
+    let (user, topic) = match kind {
+        Kind::Stranger => (None, 0),
+        Kind::Cached => (None, random.usize(..PAGES)),
+        Kind::Create => (Some(number / SHARING_A_KEY % USERS), number / SHARING_A_KEY),
+        // The first users spend their budgets, and the last never do.
+        _ => (Some(random.usize(..USERS).min(random.usize(..USERS))), 0),
+    };
+    let user = user.map(|user| round * USERS + user);
+    Line { kind, user, topic, outcome: Outcome::NoAnswer, upstream_calls: 0, slots_in_use: 0 }
+}
+
+async fn read(answer: Response<Incoming>, number: usize, kind: Kind) -> Result<Outcome> {
+    let status = answer.status().as_u16();
+    if (kind, status) == (Kind::StreamAbandoned, 200) {
+        return Ok(Outcome::Relayed(status));
+    }
+    let Ok(body) = answer.into_body().collect().await.map(|body| body.to_bytes()) else {
+        return Ok(Outcome::Cut);
+    };
+    let json: Value = serde_json::from_slice(&body).unwrap_or_default();
+    Ok(match (kind, status, json["code"].as_str(), json.as_u64()) {
+        (Kind::Decide, 200, ..) if json["status"] == 429 => Outcome::Refused,
+        (Kind::Decide, 200, ..) if json["allowed"] == true => Outcome::Allowed,
+        (Kind::ForwardAuth, 200, ..) => Outcome::Allowed,
+        (Kind::Stream, 200, ..) if body == PIECE.repeat(PIECES) => Outcome::Relayed(status),
+        (.., Some(of)) if of as usize == number => Outcome::Relayed(status),
+        (Kind::Cached | Kind::Create, 200, _, Some(of)) => Outcome::Repeated { of: of as usize },
+        (_, 429, Some("rate_limited"), _) => Outcome::Refused,
+        (_, 502, Some("upstream_unreachable"), _) => Outcome::Unreachable,
+        (_, 502, Some("upstream_failed"), _) => Outcome::UpstreamFailed,
+        (Kind::Create, 503, Some("idempotency_unavailable"), _) => Outcome::StillRunning,
+        (Kind::Create, 409, Some("idempotency_outcome_unknown"), _) => Outcome::OutcomeUnknown,
+        _ => Outcome::Unexpected(status),
+    })
+}

@@ -1,0 +1,80 @@
+//! A gateway with its public, decision and admin ports.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::admin::Admin;
+use crate::process::{Process, free_address};
+
+pub(super) struct Node {
+    pub(super) process: Process,
+    pub(super) decide_address: SocketAddr,
+    pub(super) admin: Admin,
+}
+
+impl Node {
+    pub(super) fn start(mut gateway: Command, policy: &str, flags: &str) -> Result<Self> {
+        let (address, decide_address) = (free_address()?, free_address()?);
+        let own = format!(
+            "serve policy.toml --data data --trust-proxy loopback --listen {address} \
+             --decide-listen {decide_address} --admin-listen 127.0.0.1:0 {flags}"
+        );
+        let process = Process::start(gateway.args(own.split(' ')), &[("policy.toml", policy)], address)?;
+        Ok(Self { admin: Admin::of(&process)?, process, decide_address })
+    }
+
+    pub(super) fn replace_policy(&self, policy: &str) -> Result<()> {
+        fs::write(self.process.path("next.toml"), policy)?;
+        Ok(fs::rename(self.process.path("next.toml"), self.process.path("policy.toml"))?)
+    }
+
+    pub(super) fn metrics(&self) -> Result<Metrics> {
+        Ok(Metrics(self.admin.lines("/metrics")?.collect::<Result<_, _>>()?))
+    }
+
+    pub(super) fn usage(&self, user: &str) -> Result<Usage> {
+        Ok(Usage(self.admin.get(&format!("/v1/usage?user={user}"))?["counters"].take()))
+    }
+
+    /// The errors and panics in its log.
+    pub(super) fn complaints(&self) -> String {
+        let log = self.process.read("output.log").unwrap_or_else(|error| format!("ERROR {error}"));
+        let is_complaint =
+            |line: &&str| ["ERROR", "error:", "panicked"].iter().any(|word| line.contains(word));
+        log.lines()
+            .filter(|line| !line.contains(" WARN "))
+            .filter(is_complaint)
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+}
+
+pub(super) struct Metrics(Vec<String>);
+
+impl Metrics {
+    /// The sum of a metric's series whose labels hold `label`.
+    pub(super) fn sum(&self, metric: &str, label: &str) -> Result<u64> {
+        let name = format!("quotagate_{metric}");
+        let series = self.0.iter().filter_map(|line| line.strip_prefix(&name)?.rsplit_once(' '));
+        let series: Vec<_> =
+            series.filter(|(labels, _)| labels.is_empty() || labels.starts_with('{')).collect();
+        ensure!(!series.is_empty(), "there is no metric {name}");
+        let wanted = series.iter().filter(|(labels, _)| labels.contains(label));
+        wanted.map(|(_, value)| Ok(value.parse::<f64>()? as u64)).sum()
+    }
+}
+
+pub(super) struct Usage(Value);
+
+impl Usage {
+    pub(super) fn used(&self, budget: &str) -> Result<u64> {
+        let counter = self.0.as_array().into_iter().flatten().find(|counter| counter["budget"] == budget);
+        counter
+            .and_then(|counter| counter["used"].as_u64())
+            .with_context(|| format!("no {budget} in {}", self.0))
+    }
+}

@@ -1,0 +1,97 @@
+//! Keeping one address from taking all of the connections.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::net::{IpAddr, Ipv6Addr};
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use quotagate_core::TrustedProxies;
+use quotagate_limiter::warn_rarely;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+/// One subscriber commonly has a whole /56.
+const IPV6_NETWORK: u128 = u128::MAX << (128 - 56);
+
+/// The open connections of each address.
+pub(super) struct Shares {
+    /// These carry many clients, and have no cap.
+    pub(super) proxies: TrustedProxies,
+    share: usize,
+    spares_loopback: bool,
+    open: Mutex<HashMap<IpAddr, usize>>,
+}
+
+/// A connection's place among all that are open, and among those of its address.
+pub(super) struct Place {
+    _among_all: TaskTrackerToken,
+    share: Option<(Arc<Shares>, IpAddr)>,
+}
+
+impl Shares {
+    /// The default share is large, because a balancer that only passes TCP on cannot be a trusted proxy.
+    pub(super) fn new(given: Option<NonZeroUsize>, all: usize, proxies: TrustedProxies) -> Self {
+        let share = given.map_or(all.div_ceil(4), NonZeroUsize::get);
+        Self { proxies, share, spares_loopback: given.is_none(), open: Mutex::default() }
+    }
+
+    /// Gives nothing if `peer` already has its share.
+    pub(super) fn take(self: &Arc<Self>, peer: IpAddr, among_all: TaskTrackerToken) -> Option<Place> {
+        let peer = peer.to_canonical();
+        if (self.spares_loopback && peer.is_loopback()) || self.proxies.trusts_peer(peer) {
+            return Some(Place { _among_all: among_all, share: None });
+        }
+        let network = match peer {
+            IpAddr::V4(_) => peer,
+            IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() & IPV6_NETWORK).into(),
+        };
+        let mut open = self.open.lock();
+        let count = open.entry(network).or_default();
+        if *count >= self.share {
+            drop(open);
+            warn_rarely!(
+                "turning connections from {peer} away: it has {} open; if it is a proxy of yours, see \
+                 --trust-proxy or --max-connections-per-address",
+                self.share
+            );
+            return None;
+        }
+        *count += 1;
+        Some(Place { _among_all: among_all, share: Some((Arc::clone(self), network)) })
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        if let Some((shares, network)) = &self.share
+            && let Entry::Occupied(mut count) = shares.open.lock().entry(*network)
+        {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio_util::task::TaskTracker;
+
+    use super::*;
+
+    #[test]
+    fn by_default_a_stranger_gets_a_quarter_and_loopback_and_proxies_all() {
+        let shares = Arc::new(Shares::new(None, 8, "10.0.0.0/8".parse().unwrap()));
+        let granted = |peers: [&str; 3]| {
+            let places = peers.map(|peer| shares.take(peer.parse().unwrap(), TaskTracker::new().token()));
+            places.iter().flatten().count()
+        };
+        assert_eq!(granted(["192.0.2.1", "::ffff:192.0.2.1", "192.0.2.1"]), 2);
+        assert_eq!(granted(["2001:db8::1", "2001:db8:0:1::2", "2001:db8:0:ff::3"]), 2);
+        assert_eq!(granted(["2001:db8::1", "2001:db8::1", "2001:db8:0:100::1"]), 3);
+        assert_eq!([granted(["127.0.0.1"; 3]), granted(["::1"; 3]), granted(["10.1.1.1"; 3])], [3; 3]);
+        assert!(shares.open.lock().is_empty());
+    }
+}
