@@ -207,6 +207,7 @@ fn blame(failure: Failure, progress: Option<&Progress>) -> Problem {
             warn_rarely!("cannot reach the upstream: {error}");
             Problem::new(StatusCode::BAD_GATEWAY, Problem::UNREACHABLE, "The upstream cannot be reached.")
         }
+        Failure::Gone(error) => upstream_failed(&error),
         Failure::Failed(error) => upstream_failed(&format_args!("{:#}", anyhow::Error::new(error))),
     }
 }

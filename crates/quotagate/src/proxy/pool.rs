@@ -46,6 +46,18 @@ pub(super) enum Failure {
     Unreachable(std::io::Error),
     /// The request may have been carried out.
     Failed(hyper::Error),
+    /// Likewise: its connection died, and no new one could be made.
+    Gone(std::io::Error),
+}
+
+impl Failure {
+    /// What it means for a request that may have been sent before.
+    fn if_resending(self, is_resending: bool) -> Self {
+        match self {
+            Self::Unreachable(error) if is_resending => Self::Gone(error),
+            failure => failure,
+        }
+    }
 }
 
 pub(super) struct Pool {
@@ -87,7 +99,7 @@ impl Pool {
             let was_kept = kept.is_some();
             let mut link = match kept.take() {
                 Some(link) => link,
-                None => self.connect_http1().await?,
+                None => self.connect_http1().await.map_err(|failure| failure.if_resending(fresh))?,
             };
             match link.sender.try_send_request(request).await {
                 Ok(response) => return Ok(self.lend(link, response)),
@@ -110,14 +122,16 @@ impl Pool {
         &self,
         mut request: Request<Upload>,
     ) -> Result<Response<AnswerBody>, Failure> {
-        let mut again = true;
+        let (mut again, mut was_sent) = (true, false);
         loop {
             let spare = again.then(|| Spare::of(&request)).flatten();
-            let mut error = match self.connect_http2().await?.try_send_request(request).await {
+            let mut sender = self.connect_http2().await.map_err(|failure| failure.if_resending(was_sent))?;
+            let mut error = match sender.try_send_request(request).await {
                 Ok(response) => return Ok(response.map(|body| AnswerBody::new(body, None))),
                 Err(error) => error,
             };
             let unsent = error.take_message().filter(|_| again);
+            was_sent = unsent.is_none();
             request = unsent.or_else(|| spare?.into_request()).ok_or(Failure::Failed(error.into_error()))?;
             again = false;
         }

@@ -109,6 +109,29 @@ async fn a_get_is_retried_once_when_a_reused_connection_dies() {
 }
 
 #[tokio::test]
+async fn a_request_that_may_have_run_is_not_called_unsent_when_its_retry_finds_no_upstream() {
+    let (gateway, upstream) = serve_raw().await;
+    let mut reused = pooled_connection(&gateway, &upstream).await;
+    let call = gateway.call("DELETE /").spawn();
+    reused.head().await;
+    drop((upstream, reused));
+    call.await.unwrap().assert_problem(502, "upstream_failed");
+}
+
+#[tokio::test]
+async fn an_answers_head_may_have_100_fields() {
+    let (gateway, upstream) = serve_raw().await;
+    for (fields, status) in [(98, 200), (1000, 502)] {
+        let call = gateway.get("/").spawn();
+        let padding = "x-padding: x\r\n".repeat(fields);
+        upstream
+            .reply(&format!("HTTP/1.1 200 OK\r\n{padding}connection: close\r\ncontent-length: 0\r\n\r\n"))
+            .await;
+        call.await.unwrap().assert_status(status);
+    }
+}
+
+#[tokio::test]
 async fn a_post_or_a_request_with_a_body_is_never_retried() {
     let (gateway, upstream) = serve_raw().await;
     for call in [gateway.post("/"), gateway.call("PUT /").body(full("payload"))] {
