@@ -5,7 +5,7 @@
 //! ```
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read, Seek, Write};
 use std::path::Path;
 
 use quotagate_core::{Counters, Micros, Now, SECOND};
@@ -62,10 +62,10 @@ pub(crate) fn save(counters: &Counters, path: &Path, now: Now, moment: Moment) -
 
 /// Returns the Unix time of the counts that were taken up, if any.
 pub(crate) fn restore(counters: &Counters, path: &Path, now: Now, moment: Moment) -> Option<Micros> {
-    let cause = match fs::read(path) {
+    let cause = match File::open(path).and_then(checked) {
         Err(error) if error.kind() == ErrorKind::NotFound => return None,
         Err(error) => error.to_string(),
-        Ok(bytes) => match take_up(counters, &bytes, now, moment) {
+        Ok(content) => match content.and_then(|content| take_up(counters, content, now, moment)) {
             Some(saved_at) => return Some(saved_at),
             None => "it is damaged, or from another release".to_owned(),
         },
@@ -82,20 +82,30 @@ pub(crate) fn restore(counters: &Counters, path: &Path, now: Now, moment: Moment
     None
 }
 
-fn take_up(counters: &Counters, bytes: &[u8], now: Now, moment: Moment) -> Option<Micros> {
-    let (content, _) =
-        bytes.split_last_chunk().filter(|(content, sum)| xxh3_64(content).to_le_bytes() == **sum)?;
-    let (times, saved) = content.strip_prefix(HEADING)?.split_first_chunk::<24>()?;
-    let [wall, since_boot, boot] = [0, 1, 2].map(|at| i64::from_le_bytes(times.as_chunks().0[at]));
-    counters.restore(saved, now, moment.since(Moment { wall, since_boot, boot })).map(|()| wall)
+/// All but the checksum, if that fits. The file is read twice, since it is nearly as large as the counters.
+fn checked(mut file: File) -> io::Result<Option<impl BufRead>> {
+    let Some(length) = file.metadata()?.len().checked_sub(8) else { return Ok(None) };
+    let (mut summed, mut sum) = (Summed { file: io::sink(), sum: Xxh3::new() }, [0; 8]);
+    io::copy(&mut (&file).take(length), &mut summed)?;
+    file.read_exact(&mut sum)?;
+    file.rewind()?;
+    Ok((summed.sum.digest().to_le_bytes() == sum).then(|| BufReader::new(file.take(length))))
 }
 
-struct Summed {
-    file: BufWriter<File>,
+fn take_up(counters: &Counters, mut content: impl BufRead, now: Now, moment: Moment) -> Option<Micros> {
+    let mut head = [0; HEADING.len() + 24];
+    content.read_exact(&mut head).ok()?;
+    let times = head.strip_prefix(HEADING)?.as_chunks().0;
+    let [wall, since_boot, boot] = [0, 1, 2].map(|at| i64::from_le_bytes(times[at]));
+    counters.restore(content, now, moment.since(Moment { wall, since_boot, boot })).map(|()| wall)
+}
+
+struct Summed<W> {
+    file: W,
     sum: Xxh3,
 }
 
-impl Write for Summed {
+impl<W: Write> Write for Summed<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.file.write(bytes).inspect(|&written| self.sum.update(&bytes[..written]))
     }

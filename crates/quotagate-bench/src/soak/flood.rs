@@ -5,7 +5,6 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::ops::Range;
 use std::path::Path;
-use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -20,7 +19,7 @@ const PIPELINE: usize = 200;
 const BETWEEN_LOOKS: usize = 500_000;
 const MIB: u64 = 1 << 20;
 /// What the process may take besides its counters.
-const OTHER_MIB: u64 = 192;
+const OTHER_MIB: u64 = 128;
 
 #[derive(clap::Args)]
 pub(super) struct Options {
@@ -36,7 +35,7 @@ pub(super) fn run(binary: &Path, options: &Options) -> Result<()> {
     let (cap_mib, mut checks) = (u64::from(options.counter_memory), Checks::default());
     let policy = format!("[budget.api]\nper = \"address\"\nlimit = {LIMIT}\nwindow = \"1d\"\n");
     let flags = format!("--workers 1 --counter-memory {cap_mib}MiB --audit-max-size 64MiB");
-    let mut node = Node::start(Command::new(binary), &policy, &flags)?;
+    let mut node = Node::start(binary, tempfile::tempdir()?, &policy, &flags)?;
     let mut port = BufReader::new(TcpStream::connect(node.decide_address)?);
     for _ in 0..LIMIT {
         ensure!(admitted(&mut port, SPENT)? == SPENT.len(), "a caller was refused before the flood");
@@ -71,14 +70,24 @@ pub(super) fn run(binary: &Path, options: &Options) -> Result<()> {
     let (metrics, peak) = (node.metrics()?, node.process.peak_memory()? / MIB);
     let (kept, dropped) = (metrics.sum("counter_subjects", "")?, metrics.sum("counters_evicted_total", "")?);
     checks.expect("The flood reaches the cap", dropped > 0, || "send more addresses".into());
-    checks.expect("The process takes at most 192 MiB more than the cap", peak <= cap_mib + OTHER_MIB, || {
-        format!("{peak} MiB")
-    });
     checks.expect("SIGTERM ends the node with 0", node.process.terminate()?, || node.complaints());
+    let took = started.elapsed();
 
-    println!("Addresses      {} in {:.0?}", flood.len(), started.elapsed());
+    let node = Node::start(binary, node.data, &policy, &flags)?;
+    let freed_later = admitted(&mut BufReader::new(TcpStream::connect(node.decide_address)?), SPENT)?;
+    checks
+        .expect("They are refused after a restart too", freed_later == 0, || format!("{freed_later} passed"));
+    let peaks = [peak, node.process.peak_memory()? / MIB];
+    for peak in peaks {
+        let is_bounded = peak <= cap_mib + cap_mib / 4 + OTHER_MIB;
+        checks.expect("The process takes at most 1.25 times the cap, and 128 MiB", is_bounded, || {
+            format!("{peak} MiB")
+        });
+    }
+
+    println!("Addresses      {} in {took:.0?}", flood.len());
     println!("Counters       {kept} kept, {dropped} dropped, at most {} of {cap_mib} MiB", fullest / MIB);
-    println!("Peak memory    {peak} MiB");
+    println!("Peak memory    {peak} MiB, and {} MiB after a restart", peaks[1]);
     println!("Spent callers  {} of {} still refused", SPENT.len() - freed, SPENT.len());
     checks.conclude()
 }

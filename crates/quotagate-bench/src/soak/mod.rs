@@ -86,7 +86,7 @@ fn soak(binary: &Path, count: usize, length: Duration, rate: u32) -> Result<()> 
         redis.url(),
         postgres.fresh_database()?
     );
-    let start = || Node::start(std::process::Command::new(binary), POLICY, &flags);
+    let start = || Node::start(binary, tempfile::tempdir()?, POLICY, &flags);
     let first = start()?;
     let keys = first.admin.create_keys((0..count * USERS).map(ledger::user_name))?;
     let mut site = Site { nodes: [first, start()?], upstream, redis };

@@ -2,10 +2,12 @@
 
 use std::fs;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
+use tempfile::TempDir;
 
 use crate::admin::Admin;
 use crate::process::{Process, free_address};
@@ -14,17 +16,20 @@ pub(super) struct Node {
     pub(super) process: Process,
     pub(super) decide_address: SocketAddr,
     pub(super) admin: Admin,
+    pub(super) data: TempDir,
 }
 
 impl Node {
-    pub(super) fn start(mut gateway: Command, policy: &str, flags: &str) -> Result<Self> {
+    pub(super) fn start(binary: &Path, data: TempDir, policy: &str, flags: &str) -> Result<Self> {
         let (address, decide_address) = (free_address()?, free_address()?);
         let own = format!(
-            "serve policy.toml --data data --trust-proxy loopback --listen {address} \
+            "serve policy.toml --trust-proxy loopback --listen {address} \
              --decide-listen {decide_address} --admin-listen 127.0.0.1:0 {flags}"
         );
-        let process = Process::start(gateway.args(own.split(' ')), &[("policy.toml", policy)], address)?;
-        Ok(Self { admin: Admin::of(&process)?, process, decide_address })
+        let mut command = Command::new(binary);
+        command.args(own.split(' ')).arg("--data").arg(data.path());
+        let process = Process::start(&mut command, &[("policy.toml", policy)], address)?;
+        Ok(Self { admin: Admin::in_folder(data.path())?, process, decide_address, data })
     }
 
     pub(super) fn replace_policy(&self, policy: &str) -> Result<()> {

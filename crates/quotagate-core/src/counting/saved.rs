@@ -6,7 +6,7 @@
 //! counter: budget id u32 | subject (u32 length, bytes) | charges u32 | each one's stamp i64 and amount u64
 //! ```
 
-use std::io::{self, Write};
+use std::io::{self, BufRead, Read, Write};
 
 use foldhash::HashMap;
 
@@ -45,27 +45,28 @@ impl Counters {
 
     /// Takes up what was saved `elapsed` ago, for the budgets that are still the same. `None` means that
     /// the bytes are not what [`Self::save`] writes.
-    pub fn restore(&self, mut bytes: &[u8], now: Now, elapsed: Micros) -> Option<()> {
-        let bytes = &mut bytes;
+    pub fn restore(&self, mut bytes: impl BufRead, now: Now, elapsed: Micros) -> Option<()> {
+        let (bytes, text) = (&mut bytes, &mut Vec::new());
         let shift = now.steady.checked_sub(elapsed)?.checked_sub(Micros::from_le_bytes(take(bytes)?))?;
         let current: HashMap<_, _> =
             self.budgets().into_iter().map(|budget| (budget.identity(), budget)).collect();
         let mut ids = HashMap::default();
         for _ in 0..u32::from_le_bytes(take(bytes)?) {
             let (id, lowest) = (u32::from_le_bytes(take(bytes)?), u64::from_le_bytes(take(bytes)?));
-            if let Some(budget) = current.get(str::from_utf8(read_sized(bytes)?).ok()?) {
+            if let Some(budget) = current.get(str::from_utf8(read_sized(bytes, text)?).ok()?) {
                 budget.note_figure(lowest.max(1));
                 ids.insert(id, budget.id);
             }
         }
-        while let Some(id) = take(bytes).map(u32::from_le_bytes) {
-            let subject = read_sized(bytes).filter(|subject| subject.len() <= u16::MAX.into())?;
+        while !bytes.fill_buf().ok()?.is_empty() {
+            let id = u32::from_le_bytes(take(bytes)?);
+            let subject = read_sized(bytes, text).filter(|subject| subject.len() <= u16::MAX.into())?;
             let counter = Counter::read(bytes, shift)?;
             if let Some(&id) = ids.get(&id) {
                 self.put(subject, id, counter, now);
             }
         }
-        bytes.is_empty().then_some(())
+        Some(())
     }
 }
 
@@ -81,7 +82,7 @@ impl Counter {
     }
 
     /// Reads one from the start of `bytes`, with its stamps moved by `shift`.
-    pub(super) fn read(bytes: &mut &[u8], shift: Micros) -> Option<Self> {
+    pub(super) fn read(bytes: &mut impl Read, shift: Micros) -> Option<Self> {
         let (count, mut total) = (u32::from_le_bytes(take(bytes)?), 0_u64);
         let charge = |_| {
             let stamp = Micros::from_le_bytes(take(bytes)?).checked_add(shift)?;
@@ -94,8 +95,9 @@ impl Counter {
     }
 }
 
-fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
-    bytes.split_off(..N)?.try_into().ok()
+fn take<const N: usize>(bytes: &mut impl Read) -> Option<[u8; N]> {
+    let mut taken = [0; N];
+    bytes.read_exact(&mut taken).ok().map(|()| taken)
 }
 
 fn write_sized(value: &[u8], out: &mut Vec<u8>) {
@@ -103,7 +105,8 @@ fn write_sized(value: &[u8], out: &mut Vec<u8>) {
     out.extend(value);
 }
 
-fn read_sized<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+fn read_sized<'a>(bytes: &mut impl Read, out: &'a mut Vec<u8>) -> Option<&'a [u8]> {
     let length = u32::from_le_bytes(take(bytes)?);
-    bytes.split_off(..length as usize)
+    out.clear();
+    (bytes.take(length.into()).read_to_end(out).ok()? == length as usize).then_some(out)
 }

@@ -50,14 +50,16 @@ pub(super) struct Shard {
     spilled_bytes: usize,
     /// The size at which the next sweep is due.
     pub(super) sweep_at: usize,
+    /// The size that it never passes for long.
+    cap: usize,
 }
 
 impl Shard {
     /// Half of what the index can address, which leaves room for the rows of any one request.
     pub(super) const LARGEST: usize = Index::LAST_POSITION * CELL / 2;
 
-    pub(super) fn new(hasher: SipHasher13) -> Self {
-        Self { hasher, ..Self::default() }
+    pub(super) fn new(hasher: SipHasher13, cap: usize) -> Self {
+        Self { hasher, cap, ..Self::default() }
     }
 
     #[inline]
@@ -201,11 +203,13 @@ impl Shard {
         positions: &[u32],
         mut keep: impl FnMut(&[u8], u32, &mut Counter) -> bool,
     ) {
-        let mut fresh = Self { sweep_at: self.sweep_at, ..Self::new(self.hasher) };
+        let mut fresh = Self { sweep_at: self.sweep_at, ..Self::new(self.hasher, self.cap) };
         fresh.index = Index::with_room(positions.len());
         let mut spilled = std::mem::take(&mut self.spilled);
         fresh.spilled.reserve_exact(spilled.len());
-        fresh.cells.reserve_exact(self.cells.len() * 3 / 2);
+        // Spare room is memory too, so there is no more of it than the cap would let the rows use.
+        let room = self.cap.saturating_sub(self.bytes()) / CELL + self.cells.len() / 64;
+        fresh.cells.reserve_exact(self.cells.len() + room.min(self.cells.len() / 2));
         for &position in positions {
             let mut row = Row::of(self.subject(position), &self.hasher);
             for (id, amount, stamp) in

@@ -83,10 +83,11 @@ impl Counters {
     pub fn new(memory_cap: usize) -> Self {
         let random = RandomState::new();
         let hasher = SipHasher13::new_with_keys(random.hash_one(0), random.hash_one(1));
+        let shard_cap = (memory_cap / SHARDS).clamp(SMALLEST_SWEEP, Shard::LARGEST);
         Self {
-            shards: (0..SHARDS).map(|_| Mutex::new(Shard::new(hasher))).collect(),
+            shards: (0..SHARDS).map(|_| Mutex::new(Shard::new(hasher, shard_cap))).collect(),
             hasher,
-            shard_cap: (memory_cap / SHARDS).clamp(SMALLEST_SWEEP, Shard::LARGEST),
+            shard_cap,
             budgets: RwLock::default(),
             next_shard: AtomicUsize::new(0),
             evicted: AtomicU64::new(0),
