@@ -13,7 +13,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cli::BadInput;
 
-const MAX_FILE: u64 = 16 << 20;
+/// Parsing can take a few hundred times a file's size in memory, and a reload does it in a live gateway.
+const MAX_FILE: u64 = 2 << 20;
 /// Comparing the files' metadata by path sees a write, a rename and a moved symlink alike, on any file
 /// system. A change is taken up once it has stood for one look, so that a half-written file is not.
 const LOOK_EVERY: Duration = Duration::from_millis(250);
@@ -110,13 +111,14 @@ impl PolicyFiles {
     }
 }
 
-fn read_text(path: &Path) -> anyhow::Result<String> {
+/// Reads a file of settings, whatever editor saved it.
+pub(crate) fn read_text(path: &Path) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     let name = path.display();
     (File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes)))
         .with_context(|| BadInput(format!("cannot read {name}")))?;
     if bytes.len() as u64 > MAX_FILE {
-        return Err(BadInput(format!("{name} is larger than 16 MiB")).into());
+        return Err(BadInput(format!("{name} is larger than 2 MiB")).into());
     }
     // Follows a byte-order mark, so that UTF-16 from Windows reads as well.
     match encoding_rs::UTF_8.decode(&bytes) {

@@ -11,6 +11,7 @@ use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio_rustls::TlsAcceptor;
 
 use crate::cli::BadInput;
+use crate::policy_files::read_text;
 
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
@@ -20,10 +21,12 @@ pub(crate) fn acceptor(chain: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> 
     let unreadable = |flag: &str, what: &str, path: &Path| {
         BadInput(format!("{flag}: cannot read {} as a PEM {what}", path.display()))
     };
-    let certificates = (CertificateDer::pem_file_iter(chain).and_then(Iterator::collect))
+    let certificates = read_text(chain)
+        .and_then(|text| Ok(CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<_, _>>()?))
         .with_context(|| unreadable("--tls-cert", "certificate", chain))?;
-    let private_key =
-        PrivateKeyDer::from_pem_file(key).with_context(|| unreadable("--tls-key", "private key", key))?;
+    let private_key = read_text(key)
+        .and_then(|text| Ok(PrivateKeyDer::from_pem_slice(text.as_bytes())?))
+        .with_context(|| unreadable("--tls-key", "private key", key))?;
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()

@@ -34,6 +34,15 @@ async fn a_head_may_be_64_kib() {
 }
 
 #[tokio::test]
+async fn a_head_may_have_100_fields() {
+    let (gateway, _upstream) = serve("").await;
+    for (fields, status) in [(90, 200), (100, 431), (5000, 431)] {
+        let request = format!("GET / HTTP/1.1\r\nhost: api\r\n{}\r\n", "x: x\r\n".repeat(fields));
+        assert_eq!(gateway.raw(&request).await.answer().await.status, status, "{fields} fields");
+    }
+}
+
+#[tokio::test]
 async fn a_head_that_never_ends_is_cut_off() {
     let (gateway, _upstream) = serve_with(&["--head-timeout", "1s"]).await;
     let mut callers = Vec::new();

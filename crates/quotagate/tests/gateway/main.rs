@@ -15,6 +15,7 @@ mod commands;
 mod cors;
 mod counting;
 mod docs;
+mod file_limits;
 mod forwarding;
 mod framing;
 mod headers;

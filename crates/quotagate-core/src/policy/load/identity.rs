@@ -133,7 +133,11 @@ fn jwt_key(jwt: &Node, table: &Table) -> Option<JwtKey> {
 fn key_file(node: &Node) -> Option<String> {
     let path = node.folder().join(node.text()?.trim());
     let mut text = String::new();
-    match std::fs::File::open(path).and_then(|file| file.take(LONGEST_KEY_FILE).read_to_string(&mut text)) {
+    match std::fs::File::open(path).and_then(|file| file.take(LONGEST_KEY_FILE + 1).read_to_string(&mut text))
+    {
+        Ok(length) if length as u64 > LONGEST_KEY_FILE => {
+            node.fail("this file is larger than 64 KiB", "name a file that holds the key alone")
+        }
         Ok(_) => Some(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned()),
         Err(error) => {
             node.fail(format!("cannot read it: {error}"), "a relative path starts at the policy's folder")

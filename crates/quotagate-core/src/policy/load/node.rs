@@ -12,9 +12,11 @@ use super::duration::parse_length;
 use super::report::{Fault, Report};
 use super::tree::Value;
 use super::vocabulary::Key;
+use crate::matching::Pattern;
 
 /// The largest integer that a `RateLimit` field can carry.
 pub(super) const MAX_FIGURE: u64 = 999_999_999_999_999;
+const MAX_SEGMENTS: usize = 200_000;
 
 #[derive(Clone)]
 pub(super) struct Node<'a> {
@@ -49,6 +51,20 @@ impl<'a> Node<'a> {
 
     pub(super) fn check<T>(&self, result: Result<T, Fault>) -> Option<T> {
         result.map_err(|fault| self.report.add(self.span.clone(), &self.path, fault)).ok()
+    }
+
+    /// Counts a pattern's segments. Each takes several hundred bytes of the matcher.
+    pub(super) fn has_room_for(&self, pattern: &Pattern) -> bool {
+        let before = self.report.segments.get();
+        let after = before + pattern.text.matches('/').count();
+        self.report.segments.set(after);
+        if (before..after).contains(&MAX_SEGMENTS) {
+            self.reject(
+                "a policy's patterns have at most 200,000 segments together",
+                "cover many paths with `{name}` or `{*rest}`",
+            );
+        }
+        after <= MAX_SEGMENTS
     }
 
     pub(super) fn text(&self) -> Option<&'a str> {

@@ -1,6 +1,6 @@
 //! Collecting a file's errors, and showing each beside its line.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::ops::Range;
 
@@ -60,20 +60,29 @@ impl std::error::Error for PolicyErrors {}
 pub(super) struct Report<'a> {
     pub(super) source: Source<'a>,
     faults: RefCell<Vec<(Range<usize>, Fault)>>,
+    left_out: Cell<usize>,
+    /// In the patterns read so far.
+    pub(super) segments: Cell<usize>,
 }
 
 impl<'a> Report<'a> {
     /// Longer lines are not quoted.
     const LONGEST_LINE: usize = 2000;
+    /// Errors go to a live gateway's log, also those of a file that was never a policy.
+    const MOST_FAULTS: usize = 100;
 
     pub(super) fn new(source: Source<'a>) -> Self {
-        Self { source, faults: RefCell::default() }
+        Self { source, faults: RefCell::default(), left_out: Cell::new(0), segments: Cell::new(0) }
     }
 
     pub(super) fn add(&self, span: Range<usize>, key: &str, mut fault: Fault) {
+        if self.faults.borrow().len() == Self::MOST_FAULTS {
+            return self.left_out.set(self.left_out.get() + 1);
+        }
         if !key.is_empty() {
             fault.what = format!("{key}: {}", fault.what);
         }
+        [&mut fault.what, &mut fault.fix].into_iter().for_each(shorten);
         self.faults.borrow_mut().push((span, fault));
     }
 
@@ -101,7 +110,18 @@ impl<'a> Report<'a> {
             };
             Renderer::plain().render(&[group.element(help)])
         };
-        faults.into_iter().map(render).collect()
+        let left_out = self.left_out.get();
+        let rest = (left_out > 0).then(|| format!("error: and {left_out} more in {name}"));
+        faults.into_iter().map(render).chain(rest).collect()
+    }
+}
+
+/// Cuts out the middle of a long message, where it quotes the file.
+fn shorten(message: &mut String) {
+    const KEPT: usize = 300;
+    if message.len() > 3 * KEPT {
+        let middle = message.floor_char_boundary(KEPT)..message.floor_char_boundary(message.len() - KEPT);
+        message.replace_range(middle, "...");
     }
 }
 

@@ -24,7 +24,12 @@ pub(super) fn scope(table: &Table) -> Scope {
 }
 
 pub(super) fn patterns(items: &[Node]) -> Vec<Pattern> {
-    items.iter().filter_map(|item| item.check(Pattern::parse(item.text()?))).collect()
+    items
+        .iter()
+        .filter_map(|item| {
+            item.check(Pattern::parse(item.text()?)).filter(|pattern| item.has_room_for(pattern))
+        })
+        .collect()
 }
 
 /// Reports `setting` unless every pattern of the scope has an `{item}`.

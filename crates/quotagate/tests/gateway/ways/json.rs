@@ -128,6 +128,12 @@ async fn a_bad_call_names_its_field_and_charges_nothing() {
         (json!({ "budgets": ["tokens", "absent"] }), "budgets[1]"),
         (json!({ "budgets": ["items"] }), "budgets[0]"),
         (json!({ "budgets": [] }), "path"),
+        (json!({ "budgets": vec!["tokens"; 33] }), "budgets"),
+        (json!({ "item": "x".repeat(1025) }), "item"),
+        (
+            json!({ "headers": serde_json::Map::from_iter((0..101).map(|at| (format!("x-{at}"), json!("")))) }),
+            "headers",
+        ),
         (json!({ "path": "/" }), "method"),
         (json!({ "path": "things", "method": "GET" }), "path"),
         (json!({ "address": "home" }), "address"),
