@@ -66,21 +66,19 @@ impl Admin {
     }
 
     pub(crate) fn get(&self, target: &str) -> Result<Value> {
-        read(self.call(target)?)
+        read(self.request(target).call()?)
     }
 
     /// An answer of any length, line by line.
     pub(crate) fn lines(&self, target: &str) -> Result<Lines<impl BufRead + use<>>> {
-        let answer = self.call(target)?;
+        let patient = self.request(target).config().timeout_global(Some(Duration::from_mins(30)));
+        let answer = patient.build().call()?;
         ensure!(answer.status().is_success(), "the admin API answered {target} with {}", answer.status());
         Ok(BufReader::new(answer.into_body().into_reader()).lines())
     }
 
-    fn call(&self, target: &str) -> Result<Response<ureq::Body>> {
-        Ok(agent()
-            .get(format!("{}{target}", self.url))
-            .header("authorization", &self.authorization)
-            .call()?)
+    fn request(&self, target: &str) -> ureq::RequestBuilder<ureq::typestate::WithoutBody> {
+        agent().get(format!("{}{target}", self.url)).header("authorization", &self.authorization)
     }
 }
 
