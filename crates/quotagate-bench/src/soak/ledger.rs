@@ -49,7 +49,7 @@ pub(super) enum Outcome {
     Unreachable,
     UpstreamFailed,
     StillRunning,
-    OutcomeUnknown,
+    MayHaveRun,
     Unexpected(u16),
 }
 
@@ -59,7 +59,7 @@ impl Outcome {
         match self {
             Self::NoAnswer => 0,
             Self::Allowed | Self::Repeated { .. } | Self::Cut => 200,
-            Self::OutcomeUnknown => 409,
+            Self::MayHaveRun => 409,
             Self::Refused => 429,
             Self::HungUp => 499,
             Self::Unreachable | Self::UpstreamFailed => 502,

@@ -193,7 +193,7 @@ async fn read(answer: Response<Incoming>, number: usize, kind: Kind) -> Result<O
         (_, 502, Some("upstream_unreachable"), _) => Outcome::Unreachable,
         (_, 502, Some("upstream_failed"), _) => Outcome::UpstreamFailed,
         (Kind::Create, 503, Some("idempotency_unavailable"), _) => Outcome::StillRunning,
-        (Kind::Create, 409, Some("idempotency_outcome_unknown"), _) => Outcome::OutcomeUnknown,
+        (Kind::Create, 409, Some("idempotency_outcome_unknown"), _) => Outcome::MayHaveRun,
         _ => Outcome::Unexpected(status),
     })
 }

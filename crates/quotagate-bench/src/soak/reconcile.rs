@@ -88,7 +88,7 @@ fn check_request(checks: &mut Checks, lines: &[Line], number: usize, trouble: Tr
     let detail = || format!("{number}, {trouble:?}: {line:?}");
     let is_expected = match line.outcome {
         Outcome::NoAnswer | Outcome::Unexpected(_) => false,
-        Outcome::Cut | Outcome::Unreachable | Outcome::UpstreamFailed | Outcome::OutcomeUnknown => {
+        Outcome::Cut | Outcome::Unreachable | Outcome::UpstreamFailed | Outcome::MayHaveRun => {
             upstream_restarts
         }
         Outcome::Refused => line.user.is_some(),
