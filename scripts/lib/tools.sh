@@ -7,6 +7,7 @@ cc              gcc,libc6-dev             -
 chromedriver    chromium,chromium-driver  -
 curl            curl                      -
 eslint          eslint                    -
+h2load          nghttp2-client            -
 haproxy         haproxy                   haproxy
 initdb          postgresql                postgresql
 nginx           nginx                     nginx

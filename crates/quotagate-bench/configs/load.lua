@@ -1,11 +1,14 @@
 -- wrk's script. Its arguments are the paths to request in turn. If BENCH_TOKENS names a file of
--- tokens of one length, one a line, each request goes to the first path with one of them at random.
+-- tokens of one length, one a line, each request goes to the first path with one of them at random,
+-- in place of the @ in the header line BENCH_VARIED.
 -- If BENCH_POST is set, it is posted.
 
 local function send_tokens(file)
     local tokens = assert(io.open(file)):read("*a")
     local width = tokens:find("\n")
-    local head, tail = wrk.format(nil, nil, { Authorization = "Bearer @" }):match("^(.*)@(.*)$")
+    local name, value = os.getenv("BENCH_VARIED"):match("^(.-): (.*)$")
+    wrk.headers[name] = value
+    local head, tail = wrk.format():match("^(.*)@(.*)$")
     math.randomseed(os.time())
     request = function()
         local before = math.random(0, #tokens / width - 1) * width

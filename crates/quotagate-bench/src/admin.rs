@@ -1,5 +1,6 @@
 //! A gateway's admin API, for making keys and for seeing that requests are recorded.
 
+use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
@@ -64,13 +65,36 @@ impl Admin {
         list(self.get(&format!("/v1/audit?limit={count}"))?, "items")
     }
 
+    /// How many different values the last 100 records have in `field`.
+    pub(crate) fn variety(&self, field: &str) -> Result<usize> {
+        Ok(self
+            .latest_records(100)?
+            .iter()
+            .map(|record| record[field].as_str())
+            .collect::<HashSet<_>>()
+            .len())
+    }
+
+    /// A metric that has no labels.
+    pub(crate) fn metric(&self, name: &str) -> Result<u64> {
+        let (text, prefix) =
+            (self.call("/metrics")?.body_mut().read_to_string()?, format!("quotagate_{name} "));
+        Ok(text
+            .lines()
+            .find_map(|line| line.strip_prefix(&prefix))
+            .with_context(|| format!("no metric {name}"))?
+            .parse()?)
+    }
+
     fn get(&self, target: &str) -> Result<Value> {
-        read(
-            agent()
-                .get(format!("{}{target}", self.url))
-                .header("authorization", &self.authorization)
-                .call()?,
-        )
+        read(self.call(target)?)
+    }
+
+    fn call(&self, target: &str) -> Result<Response<ureq::Body>> {
+        Ok(agent()
+            .get(format!("{}{target}", self.url))
+            .header("authorization", &self.authorization)
+            .call()?)
     }
 }
 

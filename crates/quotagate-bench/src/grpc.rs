@@ -9,9 +9,9 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use crate::admin::Admin;
 use crate::compare::{Load, Outcome};
+use crate::probe::check_recorded;
 use crate::rig::{Core, Rig};
 use crate::servers::Server;
-use crate::wrk::check_recorded;
 
 const CONNECTIONS: usize = 4;
 const STREAMS: usize = 16;

@@ -8,7 +8,9 @@ mod bare;
 mod bare_proxy;
 mod compare;
 mod grpc;
+mod h2load;
 mod post;
+mod probe;
 mod process;
 mod records;
 mod report;
@@ -59,7 +61,7 @@ fn main() -> Result<()> {
         Command::Bare { address } => bare::serve(address)?,
         Command::BareProxy { address, upstream } => bare_proxy::serve(address, upstream)?,
         Command::List => {
-            SCENARIOS.iter().for_each(|scenario| println!("{:14}{}", scenario.name, scenario.about))
+            SCENARIOS.iter().for_each(|scenario| println!("{:18}{}", scenario.name, scenario.about))
         }
     }
     Ok(())

@@ -2,11 +2,12 @@
 
 use std::fmt::Write;
 use std::net::{IpAddr, Ipv4Addr};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
-use quotagate_db::{AuditLog, Entry};
+use quotagate_db::{AuditLog, AuditSettings, Database, Entry};
 use rustix::time::{ClockId, clock_gettime};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
@@ -36,6 +37,18 @@ pub(crate) fn key_id(user: u64) -> String {
 
 pub(crate) fn address(user: u64) -> IpAddr {
     Ipv4Addr::from(0x0a00_0000 + user as u32).into()
+}
+
+/// Leaves `count` records of `users` users in a data folder, for a gateway to start on.
+pub(crate) fn write_log(folder: &Path, count: u64, users: u64) -> Result<()> {
+    block_on(async {
+        let database = Database::open(folder, None).await?;
+        let log = AuditLog::start(database.clone(), AuditSettings::default(), Timestamp::now)?;
+        fill(&log, count, users).await?;
+        log.close().await?;
+        database.close().await;
+        Ok(())
+    })
 }
 
 /// Records `count` requests of `users` users, and returns the processor time that the log took.

@@ -33,6 +33,7 @@ impl Sample {
 }
 
 /// One system's samples, a round each.
+#[derive(Clone)]
 pub(crate) struct Series {
     pub(crate) name: String,
     pub(crate) samples: Vec<Sample>,
@@ -53,6 +54,11 @@ pub(crate) enum Target {
     /// The figures stand by themselves.
     None,
 }
+
+/// Beside another proxy that does the same work.
+pub(crate) const AS_A_PROXY: Target = Target::Faster { must: 1.0, aim: 1.1 };
+/// Beside Quotagate itself, with less to do.
+pub(crate) const AS_THE_SMALL_CASE: Target = Target::Within { must: 1.25, aim: 1.1 };
 
 pub(crate) struct Comparison {
     pub(crate) work: String,

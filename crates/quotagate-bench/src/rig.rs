@@ -17,7 +17,7 @@ pub(crate) struct Options {
     /// The length of one measurement
     #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) seconds: u32,
-    /// How many keys `many-keys` makes
+    /// How many keys `many-keys` and `start-up` make
     #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1000..))]
     pub(crate) keys: u32,
     /// A running Envoy rate limit service, as the peer of `grpc`. Pin it to the first core, and give it
@@ -38,6 +38,8 @@ pub(crate) enum Core {
     Measured,
     /// For the load generator, the upstream and any store.
     Other,
+    /// For a server with two workers, which must share with the load.
+    Both,
 }
 
 pub(crate) struct Rig {
@@ -61,15 +63,24 @@ impl Rig {
     /// A command whose every thread stays on `core`.
     pub(crate) fn pinned(&self, core: Core, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("taskset");
-        command.args(["--cpu-list", &self.cores[core as usize].to_string()]).arg(program);
+        let list: Vec<_> = self.cores(core).iter().map(usize::to_string).collect();
+        command.args(["--cpu-list", &list.join(",")]).arg(program);
         command
     }
 
     /// Keeps the calling thread on `core`.
     pub(crate) fn pin_this_thread(&self, core: Core) -> Result<()> {
         let mut cores = CpuSet::new();
-        cores.set(self.cores[core as usize]);
+        self.cores(core).iter().for_each(|&core| cores.set(core));
         Ok(sched_setaffinity(None, &cores)?)
+    }
+
+    fn cores(&self, core: Core) -> &[usize] {
+        match core {
+            Core::Measured => &self.cores[..1],
+            Core::Other => &self.cores[1..],
+            Core::Both => &self.cores,
+        }
     }
 
     /// What a reader needs to know about where the figures come from.

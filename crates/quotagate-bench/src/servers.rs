@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use crate::process::{Process, free_address};
 use crate::rig::{Core, Rig};
 
 pub(crate) const POLICY: &str = include_str!("../configs/bench.toml");
+pub(crate) const NGINX: &str = include_str!("../configs/nginx.conf");
 /// What the peers take for a key. It is as long as a real one.
 const TOKEN: &str = "qg_000000000000000000000000000000000000000000000000";
 
@@ -71,6 +73,16 @@ impl Server {
         Ok(Self { tokens: Some(file), ..self })
     }
 
+    /// Makes a key for each of `count` users, for the load to pick from. Also gives their secrets.
+    pub(crate) fn with_callers(self, count: usize) -> Result<(Self, Vec<String>)> {
+        let keys = self.admin()?.create_keys((0..count).map(|number| format!("user-{number}")))?;
+        Ok((self.sending(&keys)?, keys))
+    }
+
+    pub(crate) fn admin(&self) -> Result<&Admin> {
+        self.admin.as_ref().context("it has no admin API")
+    }
+
     pub(crate) fn cpu_time(&self) -> Result<Duration> {
         self.stores.iter().chain([&self.process]).map(Process::cpu_time).sum()
     }
@@ -78,19 +90,44 @@ impl Server {
 
 /// nginx with a fixed answer.
 pub(crate) fn upstream(rig: &Rig) -> Result<Process> {
+    upstream_from(rig, include_str!("../configs/upstream.conf"))
+}
+
+pub(crate) fn upstream_from(rig: &Rig, template: &str) -> Result<Process> {
     let address = free_address()?;
-    let config = include_str!("../configs/upstream.conf").replace("@LISTEN@", &address.to_string());
-    start_nginx(rig, Core::Other, &config, address)
+    start_nginx(rig, Core::Other, &template.replace("@LISTEN@", &address.to_string()), address)
+}
+
+/// Has the binary in `command` serve, with one worker and a data folder of its own unless `flags` say otherwise.
+pub(crate) fn serve(
+    command: &mut Command,
+    upstream: &Process,
+    policy: &str,
+    flags: &[&str],
+) -> Result<Process> {
+    let address = free_address()?;
+    command.args(["serve", "policy.toml", "--listen", &address.to_string()]);
+    command.args(["--upstream", &format!("http://{}", upstream.address)]).args(flags);
+    command.env("QUOTAGATE_DATA", "data").env("QUOTAGATE_ADMIN_LISTEN", "127.0.0.1:0");
+    Process::start(command.env("QUOTAGATE_WORKERS", "1"), &[("policy.toml", policy)], address)
+}
+
+/// Like [`serve`], on a data folder that outlasts it.
+pub(crate) fn serve_folder(rig: &Rig, upstream: &Process, policy: &str, data: &Path) -> Result<Process> {
+    serve(
+        &mut rig.pinned(Core::Measured, &rig.binary),
+        upstream,
+        policy,
+        &["--data", &data.to_string_lossy()],
+    )
 }
 
 /// Quotagate with its defaults on, and a key for the load to send.
 pub(crate) fn quotagate(rig: &Rig, upstream: &Process, policy: &str, flags: &[&str]) -> Result<Server> {
-    let address = free_address()?;
-    let mut command = rig.pinned(Core::Measured, &rig.binary);
-    command.args(["serve", "policy.toml", "--workers", "1", "--listen", &address.to_string()]);
-    command.args(["--upstream", &format!("http://{}", upstream.address)]).args(flags);
-    command.env("QUOTAGATE_DATA", "data").env("QUOTAGATE_ADMIN_LISTEN", "127.0.0.1:0");
-    let process = Process::start(&mut command, &[("policy.toml", policy)], address)?;
+    with_a_key(serve(&mut rig.pinned(Core::Measured, &rig.binary), upstream, policy, flags)?)
+}
+
+pub(crate) fn with_a_key(process: Process) -> Result<Server> {
     let admin = Admin::of(&process)?;
     let token = admin.create_keys(["alice".to_owned()])?.pop().context("no key was made")?;
     Ok(Server { token, admin: Some(admin), ..Server::new("Quotagate".to_owned(), process) })
@@ -107,10 +144,7 @@ pub(crate) fn deciding(rig: &Rig, upstream: &Process, flags: &[&str]) -> Result<
 
 /// nginx and HAProxy, doing the work of [`POLICY`].
 pub(crate) fn peers(rig: &Rig, upstream: &Process) -> Result<[Server; 2]> {
-    Ok([
-        nginx(rig, upstream, include_str!("../configs/nginx.conf"))?,
-        haproxy(rig, upstream, include_str!("../configs/haproxy.cfg"))?,
-    ])
+    Ok([nginx(rig, upstream, NGINX)?, haproxy(rig, upstream, include_str!("../configs/haproxy.cfg"))?])
 }
 
 pub(crate) fn nginx(rig: &Rig, upstream: &Process, template: &str) -> Result<Server> {

@@ -21,7 +21,7 @@ pub(super) fn run(rig: &Rig) -> Result<Vec<Comparison>> {
     let upstream = servers::upstream(rig)?;
     let policy = format!("{POLICY}[[route]]\ncache = {{ signed_in = \"1d\" }}");
     let ours = servers::quotagate(rig, &upstream, &policy, &[])?.counting("user-day", 1);
-    let config = include_str!("../../configs/nginx.conf").replace("upstream api", NGINX_CACHE);
+    let config = servers::NGINX.replace("upstream api", NGINX_CACHE);
     let nginx = servers::nginx(rig, &upstream, &config)?;
     for server in [&ours, &nginx] {
         let call = agent().get(format!("http://{}/", server.process.address));

@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 
-use super::redis::{MANY_CALLERS, OnRedis, redis, with_callers};
+use super::redis::{MANY_CALLERS, OnRedis, redis};
 use crate::compare::compare;
 use crate::grpc::Grpc;
 use crate::process::{Process, Running, free_address};
@@ -39,7 +39,7 @@ fn run(
         None => Server::new(format!("Bare HTTP/2 × {times_bare} (an estimate of Limitador)"), bare(rig)?),
     }];
     let row = |(callers, label)| {
-        let (ours, keys) = with_callers(start(&upstream)?, callers)?;
+        let (ours, keys) = start(&upstream)?.with_callers(callers)?;
         let work = format!("gRPC decision, {store}, {label}");
         let mut comparison = compare(rig, &work, &OnRedis(Grpc::new(&keys)), &ours, &peers, target)?;
         for sample in comparison.peers[0].samples.iter_mut().filter(|_| peer.is_none()) {

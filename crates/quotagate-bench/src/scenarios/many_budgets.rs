@@ -12,10 +12,9 @@ use crate::wrk::Wrk;
 const BUDGETS: u64 = 1000;
 
 pub(super) fn run(rig: &Rig) -> Result<Vec<Comparison>> {
-    let many: String = (0..BUDGETS).map(|n| budget(&format!("kind-{n}"), &format!("kind-{n}"))).collect();
-    let one = budget("any-kind", "{kind}");
+    let (many, one) = (a_budget_a_path(), budget("any-kind", "{kind}"));
     let load =
-        Wrk { fields: &[], paths: (0..BUDGETS).map(|n| format!("/api/kind-{n}/42")).collect(), status: 200 };
+        Wrk { paths: (0..BUDGETS).map(|n| format!("/api/kind-{n}/42")).collect(), ..Wrk::new("/", 200) };
 
     let upstream = servers::upstream(rig)?;
     let start = |budgets: &str| servers::quotagate(rig, &upstream, &format!("{POLICY}{budgets}"), &[]);
@@ -23,6 +22,10 @@ pub(super) fn run(rig: &Rig) -> Result<Vec<Comparison>> {
     let small = start(&one)?.named("Quotagate, one for all paths").counting("any-kind", 1);
     let target = Target::Within { must: 1.25, aim: 1.1 };
     Ok(vec![compare(rig, "1,000 budgets", &load, &large, &[small], target)?])
+}
+
+pub(super) fn a_budget_a_path() -> String {
+    (0..BUDGETS).map(|n| budget(&format!("kind-{n}"), &format!("kind-{n}"))).collect()
 }
 
 fn budget(name: &str, segment: &str) -> String {

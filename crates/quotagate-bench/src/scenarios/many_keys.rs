@@ -1,8 +1,6 @@
 //! Each request has a key picked at random from a million, each of another user; or all have the same.
 
-use std::collections::HashSet;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::compare::compare;
 use crate::report::{Comparison, Target};
@@ -15,7 +13,7 @@ pub(super) fn run(rig: &Rig) -> Result<Vec<Comparison>> {
     let start = |name| anyhow::Ok(servers::quotagate(rig, &upstream, POLICY, &[])?.named(name));
     let (large, small) = (start("Quotagate, a key a user")?, start("Quotagate, one key")?);
     let users = (0..rig.options.keys).map(|n| format!("user-{n}"));
-    let secrets = large.admin.as_ref().context("no admin API")?.create_keys(users)?;
+    let secrets = large.admin()?.create_keys(users)?;
     // The load generator does the same work for both, since its pace affects a server's CPU time.
     let repeated = vec![small.token.clone(); secrets.len()];
     let (large, small) = (large.sending(&secrets)?, small.sending(&repeated)?.counting("user-day", 1));
@@ -23,8 +21,7 @@ pub(super) fn run(rig: &Rig) -> Result<Vec<Comparison>> {
     let target = Target::Within { must: 1.25, aim: 1.1 };
     let work = format!("{} keys", secrets.len());
     let comparison = compare(rig, &work, &Wrk::new("/", 200), &large, &[small], target)?;
-    let latest = large.admin.context("no admin API")?.latest_records(100)?;
-    let keys: HashSet<_> = latest.iter().map(|record| record["key"].as_str()).collect();
-    ensure!(keys.len() > 75, "the last 100 requests had only {} keys", keys.len());
+    let keys = large.admin()?.variety("key")?;
+    ensure!(keys > 75, "the last 100 requests had only {keys} keys");
     Ok(vec![comparison])
 }

@@ -1,20 +1,31 @@
 //! What is measured. A scenario is one file here and one entry in [`SCENARIOS`].
 
+mod bodies;
 mod cache;
+mod commands;
 mod database;
 mod decisions;
 mod floor;
+mod full_counters;
 mod grpc;
+mod http2;
 mod idempotency;
+mod jwt;
 pub(crate) mod library;
 mod many_budgets;
+mod many_counters;
 mod many_keys;
+mod new_connections;
+mod open_connections;
 mod pages;
 mod proxy;
 mod redis;
 mod refusal;
 mod replay;
+mod start_up;
+mod tls;
 mod trim;
+mod workers;
 
 use anyhow::Result;
 
@@ -64,4 +75,39 @@ pub(crate) const SCENARIOS: &[Scenario] = &[
         about: "The audit log and keys, on SQLite and PostgreSQL",
         run: database::run,
     },
+    Scenario { name: "http2", about: "HTTP/2 from the client, beside nginx", run: http2::run },
+    Scenario {
+        name: "tls",
+        about: "TLS, kept alive and with a handshake for each request, beside nginx",
+        run: tls::run,
+    },
+    Scenario { name: "jwt", about: "Tokens of three algorithms, beside API keys", run: jwt::run },
+    Scenario {
+        name: "new-connections",
+        about: "A new connection for each request, beside nginx",
+        run: new_connections::run,
+    },
+    Scenario {
+        name: "open-connections",
+        about: "10,000 open connections, beside nginx",
+        run: open_connections::run,
+    },
+    Scenario { name: "bodies", about: "Bodies of 1 MiB down and up, beside nginx", run: bodies::run },
+    Scenario { name: "workers", about: "Two workers beside one", run: workers::run },
+    Scenario {
+        name: "many-counters",
+        about: "Requests spread over 10,000,000 counters, beside three",
+        run: many_counters::run,
+    },
+    Scenario {
+        name: "full-counters",
+        about: "Rolling counters with every entry in use, beside fresh ones",
+        run: full_counters::run,
+    },
+    Scenario {
+        name: "commands",
+        about: "Each command, on a large input and a small one",
+        run: commands::run,
+    },
+    Scenario { name: "start-up", about: "The start with 1,000,000 keys, beside one key", run: start_up::run },
 ];

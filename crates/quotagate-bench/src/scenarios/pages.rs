@@ -1,18 +1,15 @@
 //! Each page of the account page and the console, with 10,000,000 records and 100,000 users who each
 //! have a key and live counters. A round asks for a page ten times, and its figure is the slowest.
 
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use jiff::Timestamp;
-use quotagate_db::{AuditLog, AuditSettings, Database};
 
 use crate::admin::{Admin, agent};
-use crate::process::{Process, free_address};
-use crate::records::{address, block_on, fill, key_id, request_id, user_id};
+use crate::process::Process;
+use crate::records::{address, key_id, request_id, user_id, write_log};
 use crate::report::{Comparison, Sample, Series, Target};
-use crate::rig::{Core, Rig};
+use crate::rig::Rig;
 use crate::servers;
 
 const USERS: u64 = 100_000;
@@ -57,12 +54,10 @@ const CONSOLE: [Page; 9] = [
 ];
 
 pub(super) fn run(rig: &Rig) -> Result<Vec<Comparison>> {
-    let (data, upstream, listen) = (tempfile::tempdir()?, servers::upstream(rig)?, free_address()?);
-    block_on(write_records(data.path()))?;
-    let mut command = rig.pinned(Core::Measured, &rig.binary);
-    command.args(["serve", "policy.toml", "--workers", "1", "--listen", &listen.to_string()]);
-    command.args(["--upstream", &format!("http://{}", upstream.address), "--admin-listen", "127.0.0.1:0"]);
-    let gateway = Process::start(command.arg("--data").arg(data.path()), &[("policy.toml", POLICY)], listen)?;
+    let (data, upstream) = (tempfile::tempdir()?, servers::upstream(rig)?);
+    write_log(data.path(), RECORDS, USERS)?;
+    let gateway = servers::serve_folder(rig, &upstream, POLICY, data.path())?;
+    let listen = gateway.address;
 
     let (admin, client) = (Admin::in_folder(data.path())?, agent());
     for secret in admin.create_keys((0..USERS).map(user_id))? {
@@ -92,15 +87,6 @@ pub(super) fn run(rig: &Rig) -> Result<Vec<Comparison>> {
         }
     }
     Ok(rows)
-}
-
-async fn write_records(folder: &Path) -> Result<()> {
-    let database = Database::open(folder, None).await?;
-    let log = AuditLog::start(database.clone(), AuditSettings::default(), Timestamp::now)?;
-    fill(&log, RECORDS, USERS).await?;
-    log.close().await?;
-    database.close().await;
-    Ok(())
 }
 
 fn round(gateway: &Process, sessions: &[Session], (name, target, expected): &Page) -> Result<Sample> {

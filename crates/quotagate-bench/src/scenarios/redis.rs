@@ -1,6 +1,6 @@
 //! A request counted on Redis, beside Traefik. Each has a Redis of its own, whose CPU time is its own.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::admin::agent;
 use crate::compare::{Load, Outcome, compare};
@@ -22,13 +22,13 @@ pub(super) fn run(rig: &Rig) -> Result<Vec<Comparison>> {
         compare(rig, "Proxy, Redis, one caller", &load, &ours, &[traefik(rig, &upstream)?], target)?
     };
     let many = {
-        let (ours, keys) = with_callers(quotagate(rig, &upstream, POLICY)?, MANY_CALLERS)?;
+        let (ours, keys) = quotagate(rig, &upstream, POLICY)?.with_callers(MANY_CALLERS)?;
         let peer = traefik(rig, &upstream)?.sending(&keys)?;
         compare(rig, "Proxy, Redis, 100,000 callers", &load, &ours, &[peer], target)?
     };
     let with_windows = |window| {
         let policy = POLICY.replace("\"1m\"", window).replace("\"1d\"", window);
-        anyhow::Ok(with_callers(quotagate(rig, &upstream, &policy)?, BUSY_CALLERS)?.0)
+        anyhow::Ok(quotagate(rig, &upstream, &policy)?.with_callers(BUSY_CALLERS)?.0)
     };
     let (full, fresh) =
         (with_windows("\"2s\"")?, with_windows("\"30d\"")?.named("Quotagate, fresh counters"));
@@ -61,12 +61,6 @@ fn quotagate(rig: &Rig, upstream: &Process, policy: &str) -> Result<Server> {
     let flags = ["--redis", &format!("redis://{}", redis.address), "--store-timeout", "5s"];
     let server = servers::quotagate(rig, upstream, policy, &flags)?;
     Ok(Server { stores: vec![redis], ..server })
-}
-
-pub(super) fn with_callers(server: Server, count: usize) -> Result<(Server, Vec<String>)> {
-    let admin = server.admin.as_ref().context("it has no admin API")?;
-    let keys = admin.create_keys((0..count).map(|number| format!("user-{number}")))?;
-    Ok((server.sending(&keys)?, keys))
 }
 
 fn traefik(rig: &Rig, upstream: &Process) -> Result<Server> {
