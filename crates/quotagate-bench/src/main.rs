@@ -8,7 +8,9 @@ mod bare;
 mod bare_proxy;
 mod compare;
 mod grpc;
+mod h2load;
 mod post;
+mod probe;
 mod process;
 mod records;
 mod report;
@@ -63,7 +65,7 @@ fn main() -> Result<()> {
         Command::BareProxy { address, upstream } => bare_proxy::serve(address, upstream)?,
         Command::Soak(options) => soak::run(options)?,
         Command::List => {
-            SCENARIOS.iter().for_each(|scenario| println!("{:14}{}", scenario.name, scenario.about))
+            SCENARIOS.iter().for_each(|scenario| println!("{:18}{}", scenario.name, scenario.about))
         }
     }
     Ok(())
