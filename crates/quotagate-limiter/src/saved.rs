@@ -51,7 +51,12 @@ impl Moment {
 /// Replaces the file in one step, so that a crash leaves the old one or the new.
 pub(crate) fn save(counters: &Counters, path: &Path, now: Now, moment: Moment) -> io::Result<()> {
     let draft = path.with_extension("new");
-    let mut out = Summed { file: BufWriter::new(File::create(&draft)?), sum: Xxh3::new() };
+    let mut options = File::options();
+    // It names users and addresses.
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    let file = options.write(true).create(true).truncate(true).open(&draft)?;
+    let mut out = Summed { file: BufWriter::new(file), sum: Xxh3::new() };
     out.write_all(HEADING)?;
     out.write_all([moment.wall, moment.since_boot, moment.boot].map(i64::to_le_bytes).as_flattened())?;
     counters.save(now, &mut out)?;
@@ -146,6 +151,15 @@ mod tests {
         let changed = limiter("rolling", 360_000);
         changed.restore_counts(&path);
         assert_eq!(wait(&changed).await, 0);
+    }
+
+    #[test]
+    #[cfg(unix)]
+    fn only_its_owner_can_read_the_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("counts");
+        limiter("fixed", 0).save_counts(&path).unwrap();
+        assert_eq!(std::os::unix::fs::MetadataExt::mode(&path.metadata().unwrap()) & 0o777, 0o600);
     }
 
     #[tokio::test]
