@@ -3,6 +3,7 @@
 # One row a tool: the program that shows it is there, its Debian packages, and its system service.
 readonly TOOLS='
 caddy           caddy                     caddy
+c++             g++                       -
 cc              gcc,libc6-dev             -
 chromedriver    chromium,chromium-driver  -
 curl            curl                      -

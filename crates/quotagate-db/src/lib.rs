@@ -30,6 +30,8 @@ mod page;
 mod session;
 mod sign_in;
 
+#[cfg(fuzzing)]
+pub use audit::fuzzing;
 pub use audit::{
     AuditFilter, AuditLog, AuditSettings, Entry, Event, Follower, Format, Kind, Record, RecordWriter,
 };

@@ -34,5 +34,7 @@ pub use rarely::is_due;
 pub use receipt::Receipt;
 #[cfg(feature = "stores")]
 pub use stores::StoreSettings;
+#[cfg(all(fuzzing, feature = "redis"))]
+pub use stores::fuzzing;
 #[cfg(feature = "redis")]
 pub use stores::{BadRedisSettings, RedisSettings};

@@ -51,4 +51,6 @@ pub use quotagate_core::{Policy, Source, TrustedProxies};
 pub use quotagate_limiter::{self as limiter, Limiter};
 pub use record::{BudgetTraffic, Traffic, TrafficMeter};
 pub use shape::ShapeLimits;
+#[cfg(all(fuzzing, feature = "sql"))]
+pub use shape::fuzzing;
 pub use visit::Visit;

@@ -8,6 +8,8 @@ mod block;
 mod bloom;
 mod export;
 mod filter;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod lane;
 mod queue;
 mod record;

@@ -31,6 +31,8 @@ pub(crate) use self::booking::Booking;
 use self::job::{Job, Outcome, Purpose};
 use self::lane::{Lane, TOO_SLOW};
 use self::link::Link;
+#[cfg(all(fuzzing, feature = "redis"))]
+pub use self::redis::fuzzing;
 #[cfg(feature = "redis")]
 pub use self::redis::{BadRedisSettings, RedisSettings};
 use self::refusals::Refusals;

@@ -8,6 +8,8 @@
 //! | Call the upstream, and keep its answer as it passes | `relay` |
 
 mod cache;
+#[cfg(all(fuzzing, feature = "sql"))]
+pub mod fuzzing;
 #[cfg_attr(not(feature = "sql"), path = "no_idempotency.rs")]
 mod idempotency;
 mod intake;

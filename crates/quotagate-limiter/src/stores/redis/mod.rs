@@ -1,6 +1,8 @@
 //! Counts on Redis or Valkey.
 
 mod connection;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod sentinel;
 mod settings;
 mod wire;

@@ -2,7 +2,7 @@
 //! and is only ever freed when it is certain that nothing was done.
 
 mod key;
-mod stored;
+pub(super) mod stored;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -16,7 +16,7 @@ use crate::shape::json::{self, Place};
 use crate::shape::{is_momentary, remove_digests};
 
 /// `None` if what `omit` names cannot be taken out for certain.
-pub(super) fn prepare(
+pub(in crate::shape) fn prepare(
     status: StatusCode,
     mut headers: HeaderMap,
     body: &[u8],
@@ -41,7 +41,7 @@ pub(super) fn prepare(
     Some(StoredAnswer { status: status.as_u16(), headers: lines.join(&b'\n'), body: body.into_owned() })
 }
 
-pub(super) fn replay(stored: StoredAnswer, rules: &Idempotency) -> Option<Response<Bytes>> {
+pub(in crate::shape) fn replay(stored: StoredAnswer, rules: &Idempotency) -> Option<Response<Bytes>> {
     // The policy may have come to omit more since.
     let body = omit(stored.body, &rules.omit)?;
     let mut answer = Response::new(Bytes::from(add(&body, &rules.add).map_or(body, String::into_bytes)));

@@ -1,0 +1,22 @@
+//! The fuzz targets' way to blocks, with no database.
+
+use super::block::{self, Block};
+use super::lane::Lane;
+use super::row::{self, Row};
+use super::{Entry, Record};
+use crate::Result;
+
+/// The stored blocks of these entries.
+pub fn pack(entries: &[Entry<'_>]) -> Vec<Vec<u8>> {
+    let (mut rows, mut blocks) = (Vec::new(), Vec::new());
+    entries.iter().for_each(|entry| row::encode(entry, &mut rows));
+    Block::cut(Lane::SYSTEM, &rows, &mut blocks);
+    blocks.into_iter().map(|block| block.data).collect()
+}
+
+/// The records of a stored block.
+pub fn unpack(data: &[u8]) -> Result<Vec<Record>> {
+    let rows = block::unpack(0, data)?;
+    let mut rest = &rows[..];
+    Ok(std::iter::from_fn(|| Row::take(&mut rest)).map(Row::to_record).collect())
+}

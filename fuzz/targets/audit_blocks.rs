@@ -1,0 +1,69 @@
+//! Audit entries into blocks and back, through both exports into replay, and then damaged.
+#![no_main]
+
+use std::net::IpAddr;
+
+use quotagate_db::fuzzing::{pack, unpack};
+use quotagate_db::{Entry, Event, Format, Record, RecordWriter};
+use quotagate_fuzz::{Damage, damaged};
+use quotagate_insight::replay::Log;
+
+/// A time, a duration, a status, an address, and texts.
+type Fields<'a> = (u64, u32, u16, Option<IpAddr>, [&'a str; 6]);
+
+fn entry<'a>(
+    &(time, duration, status, address, [id, path, user, key, item, action]): &Fields<'a>,
+) -> Entry<'a> {
+    Entry {
+        time_ms: (time % (1 << 44)) as i64,
+        event: if action.is_empty() { Event::Request } else { Event::Admin { action, target: item } },
+        request_id: id,
+        method: "GET",
+        path,
+        status: status % 1000,
+        address,
+        user: Some(user),
+        key: Some(key),
+        item: Some(item),
+        budget: None,
+        duration_us: duration.into(),
+    }
+}
+
+fn check_kept(entry: &Entry, record: &Record) {
+    assert_eq!((record.time.as_millisecond(), record.status), (entry.time_ms, entry.status));
+    assert_eq!((record.duration_ms * 1000.0).round() as u64, entry.duration_us);
+    assert_eq!(record.address, entry.address.map(|address| address.to_canonical()));
+    assert_eq!(record.path, entry.path[..entry.path.floor_char_boundary(2048)]);
+    let texts =
+        [record.user.as_deref(), record.key.as_deref(), record.item.as_deref(), Some(&record.request_id)];
+    for (kept, given) in texts.into_iter().zip([entry.user, entry.key, entry.item, Some(entry.request_id)]) {
+        let (kept, given) = (kept.unwrap_or_default(), given.unwrap_or_default());
+        assert!(kept == given || given.len() > 255 && kept.as_bytes()[..200] == given.as_bytes()[..200]);
+    }
+}
+
+fn replayed(records: &[Record], format: Format) -> u64 {
+    let (mut export, mut log) = (Vec::new(), Log::default());
+    RecordWriter::new(format).write(records, &mut export).unwrap();
+    log.read("export", &export[..]).unwrap();
+    log.requests()
+}
+
+libfuzzer_sys::fuzz_target!(|input: (Vec<Fields>, Damage)| {
+    let entries: Vec<_> = input.0.iter().map(entry).collect();
+    let blocks = pack(&entries);
+    let records: Vec<_> = blocks.iter().flat_map(|block| unpack(block).unwrap()).collect();
+    assert_eq!(records.len(), entries.len());
+    entries.iter().zip(&records).for_each(|(entry, record)| check_kept(entry, record));
+
+    // Replay leaves out the gateway's own paths.
+    if !records.iter().any(|record| record.path.contains("/_quotagate/")) {
+        let requests = entries.iter().filter(|entry| matches!(entry.event, Event::Request)).count() as u64;
+        assert_eq!([Format::Jsonl, Format::Csv].map(|format| replayed(&records, format)), [requests; 2]);
+    }
+
+    if let Ok(records) = unpack(&damaged(blocks.first().map_or(&[], |block| block), &input.1)) {
+        replayed(&records, Format::Csv);
+    }
+});

@@ -1,0 +1,64 @@
+//! A request a line: `target|Host|X-Forwarded-Host|Accept-Language|Cookie`. The upstream answers with all that
+//! it was told, so requests that wrongly share a key get the wrong answer.
+#![no_main]
+
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full};
+use quotagate_core::{Policy, TrustedProxies};
+use quotagate_limiter::{Limiter, Settings};
+use quotagate_tower::{Gate, ShapeLimits};
+
+const FIELDS: [&str; 4] = ["host", "x-forwarded-host", "accept-language", "cookie"];
+
+static POLICY: LazyLock<Policy> = LazyLock::new(|| {
+    quotagate_fuzz::load("[[route]]\ncache = { anonymous = '1h', ignore_cookies = ['theme'] }").unwrap()
+});
+
+fn request(line: &str) -> Option<Request<Full<Bytes>>> {
+    let mut parts = line.split('|');
+    let mut request = Request::get(parts.next().filter(|target| target.starts_with('/'))?);
+    for (name, value) in FIELDS.into_iter().cycle().zip(parts).filter(|(_, value)| !value.is_empty()) {
+        request = request.header(name, value);
+    }
+    request.body(Full::default()).ok()
+}
+
+fn told<B>(request: &Request<B>) -> String {
+    let lines =
+        |name| request.headers().get_all(name).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
+    let [host, forwarded, language, cookies] = FIELDS.map(|name| lines(name).collect::<Vec<_>>());
+    // Some parsers also end a cookie at a comma or a space.
+    let cookies = cookies.iter().flat_map(|line| line.split([';', ',', ' ', '\t']));
+    let cookies: Vec<_> = cookies.filter(|pair| pair.contains('=') && !pair.starts_with("theme=")).collect();
+    let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
+    format!("{:?}", (path, query, host, forwarded, language, cookies))
+}
+
+async fn send(gate: &Gate, line: &str) -> Option<bool> {
+    let request = request(line)?;
+    let expected = told(&request);
+    let upstream = |request: Request<Full<Bytes>>, _| {
+        let answer = Response::builder().header("vary", "accept-language");
+        std::future::ready(Ok(answer.body(Full::<Bytes>::from(told(&request))).unwrap()))
+    };
+    let answer = gate.handle(request, [127, 0, 0, 1].into(), upstream).await;
+    let is_hit = answer.headers().get("x-cache")? == "HIT";
+    assert_eq!(answer.collect().await.unwrap().to_bytes(), expected);
+    Some(is_hit)
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let Ok(input) = str::from_utf8(input) else { return };
+    let gate = Gate::new(Limiter::new(POLICY.clone(), Settings::default()), TrustedProxies::Hops(1))
+        .with_shape_limits(ShapeLimits { cache: 1 << 20, ..ShapeLimits::default() });
+    quotagate_fuzz::runtime().block_on(async {
+        for line in input.lines().take(8) {
+            send(&gate, line).await;
+        }
+        send(&gate, "/plain").await;
+        assert_eq!(send(&gate, "/plain").await, Some(true), "the cache is in use");
+    });
+});

@@ -1,0 +1,35 @@
+//! A policy file, and after a NUL its overrides. A bad one is explained, and a good one counts and describes itself.
+#![no_main]
+
+use quotagate_core::{Counters, Facts, Party, Policy, Source};
+use quotagate_fuzz::{NOW, check_answer};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let Ok(input) = str::from_utf8(input) else { return };
+    let (text, overrides) = input.split_once('\0').map_or((input, None), |(text, more)| (text, Some(more)));
+    // These name the machine's own files and variables.
+    if text.contains("_file") || text.contains("_env") {
+        return;
+    }
+    let overrides = overrides.map(|text| Source::new("overrides.json", text));
+    let mut policy = match Policy::load(&Source::new("policy.toml", text), overrides.as_ref()) {
+        Ok(policy) => policy,
+        Err(errors) => {
+            let report = errors.to_string();
+            assert!(report.contains("policy.toml") || report.contains("overrides.json"), "{report}");
+            return assert!(!report.contains('\x1b'), "{report:?}");
+        }
+    };
+    let counters = Counters::new(1 << 24);
+    counters.adopt(&mut policy);
+    let address = Some([192, 0, 2, 1].into());
+    for _ in 0..3 {
+        let met = quotagate_fuzz::plan(&policy, &Facts::new("GET", "/a", address));
+        for mut plan in [met, policy.usage_plan(Party::Anonymous, address, Some("1"))] {
+            counters.charge(&policy, &mut plan, NOW);
+            assert!(plan.claims.iter().all(|claim| claim.used <= claim.capacity || !claim.can_refuse()));
+            check_answer(&policy, &plan, NOW);
+        }
+    }
+    assert!(!quotagate_insight::docs::page(&policy).is_empty());
+});
