@@ -242,7 +242,9 @@ impl Policy {
             ids.sort_unstable();
             let entries = || ids.iter().map(|&id| (id, &self.matcher.entries[id as usize]));
             if entries().any(|(_, entry)| entry.has_secret) {
-                matched.blanked_path = Some(blank(path, entries().map(|(_, entry)| &entry.pattern)));
+                let blanked = blank(path, entries().map(|(_, entry)| &entry.pattern));
+                matched.blanked_path =
+                    matched.blanked_path.take().into_iter().chain([blanked]).reduce(agreed);
             }
             for method in readings.methods.each() {
                 let mut previous = None;
@@ -297,4 +299,13 @@ fn blank<'a>(path: &Segments, patterns: impl Iterator<Item = &'a Pattern>) -> St
         }
     }
     format!("/{}", segments.join("/"))
+}
+
+/// What one reading takes for a part of the secret another may show, so a path ends where two disagree.
+fn agreed(one: String, other: String) -> String {
+    if one == other {
+        return one;
+    }
+    let shared = one.split('/').zip(other.split('/')).take_while(|(one, other)| one == other);
+    shared.flat_map(|(segment, _)| [segment, "/"]).chain(["***"]).collect()
 }

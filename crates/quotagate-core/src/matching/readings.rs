@@ -137,11 +137,13 @@ impl<'a> Readings<'a> {
         self.disguised |= path.contains(['\\', '#']) || slashes(&twice) > slashes(path);
 
         let split = |text: &str, separators: &[char]| text.split(separators).map(String::from).collect();
-        let splits: [Vec<String>; 4] = [
+        let splits: [Vec<String>; 5] = [
             path.split('/').map(decode).collect(),
             split(&once, &['/']),
             path.split('#').next().unwrap_or(path).split(['/', '\\']).map(decode).collect(),
             split(&twice, &['/', '\\']),
+            // A servlet container drops parameters before it decodes, so `%3B` starts none.
+            path.split('/').map(|segment| decode(segment.split(';').next().unwrap_or(segment))).collect(),
         ];
         for segments in &splits {
             let without_parameters =

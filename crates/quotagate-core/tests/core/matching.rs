@@ -105,6 +105,22 @@ fn every_item_that_an_upstream_might_read_is_charged() {
 }
 
 #[test]
+fn parameters_may_be_dropped_before_a_path_is_decoded() {
+    let policy = load(&budget(1, "1m", "match = \"POST /login\""));
+    assert!(met(&policy, "POST /login;a/..%3Bx/..", &[]).starts_with("api"));
+}
+
+#[test]
+fn no_reading_shows_a_part_of_a_secret() {
+    let policy = load(&budget(1, "1m", "match = \"/hook/{secret}/{*rest}\""));
+    let blanked = |path| policy.classify(&Facts::new("GET", path, None)).blanked_path.unwrap();
+    assert_eq!(blanked("/hook/ab%2Bcd/send"), "/hook/***/send");
+    for path in ["/hook/ab%2Fcd", "/hook/ab%2Fcd/send", "/hook/ab\\cd"] {
+        assert_eq!(blanked(path), "/hook/***/***", "{path}");
+    }
+}
+
+#[test]
 fn secrets_are_blanked_under_any_method_and_spelling() {
     let policy = load(&budget(1, "1m", "match = [\"POST /reset/{secret}\", \"/hook/{*secret}\"]"));
     let blanked = |path| policy.classify(&Facts::new("GET", path, None)).blanked_path;
