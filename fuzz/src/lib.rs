@@ -85,8 +85,3 @@ pub fn check_answer(policy: &Policy, plan: &Plan, now: Now) {
         assert!(is_json(refusal.body()), "{refusal:?}");
     }
 }
-
-/// A runtime whose tasks end with it.
-pub fn runtime() -> tokio::runtime::Runtime {
-    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap()
-}

@@ -54,7 +54,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Ok(input) = str::from_utf8(input) else { return };
     let gate = Gate::new(Limiter::new(POLICY.clone(), Settings::default()), TrustedProxies::Hops(1))
         .with_shape_limits(ShapeLimits { cache: 1 << 20, ..ShapeLimits::default() });
-    quotagate_fuzz::runtime().block_on(async {
+    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
         for line in input.lines().take(8) {
             send(&gate, line).await;
         }

@@ -2,20 +2,18 @@
 //! still gives a well-formed answer.
 #![no_main]
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use quotagate_core::Policy;
 use quotagate_fuzz::{Damage, EVERY_ALGORITHM, NOW, check_answer, damaged, load, plan_from};
 use quotagate_limiter::fuzzing::read_reply;
 
-static POLICY: LazyLock<Arc<Policy>> = LazyLock::new(|| Arc::new(load(EVERY_ALGORITHM).unwrap()));
+static POLICY: LazyLock<Policy> = LazyLock::new(|| load(EVERY_ALGORITHM).unwrap());
 
 /// A client, and for each of its claims whether it fits, and what is granted, used, the reset and the stamp.
 type Request = (u8, [(bool, [u32; 4]); 4]);
 
 libfuzzer_sys::fuzz_target!(|input: (Vec<Request>, Damage)| {
-    let runtime = quotagate_fuzz::runtime();
-    let _inside = runtime.enter();
     let plans: Vec<_> = input.0.iter().map(|request| plan_from(&POLICY, request.0)).collect();
     let results = || input.0.iter().flat_map(|request| request.1);
     let mut reply = [&(NOW.wall as f64).to_le_bytes()[..], &[0]].concat();
@@ -24,14 +22,14 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<Request>, Damage)| {
         reply.extend(numbers.map(|number| f64::from(number).to_le_bytes()).as_flattened());
     }
 
-    let answered = read_reply(&POLICY, plans.clone(), &reply).unwrap();
+    let answered = read_reply(plans.clone(), &reply).unwrap();
     let claims = answered.iter().flat_map(|plan| &plan.claims);
     let read =
         claims.map(|claim| (claim.fits, [claim.granted, claim.used, claim.reset as u64, claim.stamp as u64]));
     assert!(read.eq(results().map(|(fits, numbers)| (fits, numbers.map(u64::from)))));
-    assert!(read_reply(&POLICY, plans.clone(), &reply[..reply.len() - 1]).is_none());
+    assert!(read_reply(plans.clone(), &reply[..reply.len() - 1]).is_none());
 
-    for plan in read_reply(&POLICY, plans, &damaged(&reply, &input.1)).unwrap_or_default() {
+    for plan in read_reply(plans, &damaged(&reply, &input.1)).unwrap_or_default() {
         check_answer(&POLICY, &plan, NOW);
     }
 });

@@ -4,6 +4,8 @@
 
 mod booking;
 mod charge;
+#[cfg(all(fuzzing, feature = "redis"))]
+pub mod fuzzing;
 mod health;
 mod job;
 mod lane;
@@ -31,8 +33,6 @@ pub(crate) use self::booking::Booking;
 use self::job::{Job, Outcome, Purpose};
 use self::lane::{Lane, TOO_SLOW};
 use self::link::Link;
-#[cfg(all(fuzzing, feature = "redis"))]
-pub use self::redis::fuzzing;
 #[cfg(feature = "redis")]
 pub use self::redis::{BadRedisSettings, RedisSettings};
 use self::refusals::Refusals;

@@ -1,11 +1,9 @@
 //! Counts on Redis or Valkey.
 
 mod connection;
-#[cfg(fuzzing)]
-pub mod fuzzing;
 mod sentinel;
 mod settings;
-mod wire;
+pub(super) mod wire;
 
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 use std::time::Duration;

@@ -98,48 +98,65 @@ pub(super) fn encode(prefix: &str, jobs: &[Job], clock: Micros, deadline: Micros
 impl Encoded {
     /// Fills in the jobs, and returns the server's clock.
     pub(super) fn decode(&self, reply: &[u8], jobs: &mut [Job]) -> Option<Micros> {
-        let (clock, rest) = reply.split_first_chunk()?;
-        match rest.split_first()? {
-            (&TOGETHER, counters) => self.share_out(counters, jobs)?,
-            (&manner, claims) => read_claims(claims, manner == LATE, jobs)?,
-        }
-        Some(f64::from_le_bytes(*clock) as Micros)
-    }
-
-    /// Gives each claim the figures that it would have had in its turn.
-    fn share_out(&self, reply: &[u8], jobs: &mut [Job]) -> Option<()> {
-        let results = reply.as_chunks::<COUNTER_REPLY>().0;
-        let mut used: Vec<_> = results.iter().map(|result| number(result, 0) as u64).collect();
-        let mut counters = self.counter_of.iter();
-        for job in jobs {
-            for (claim, &counter) in job.plan.claims.iter_mut().zip(&mut counters) {
-                let result = results.get(counter)?;
-                used[counter] = used[counter].saturating_add(claim.cost);
-                (claim.fits, claim.granted, claim.used) = (true, claim.cost, used[counter]);
-                (claim.reset, claim.stamp) = (number(result, 1) as Micros, number(result, 2) as Micros);
-            }
-            job.outcome = Outcome::Done;
-        }
-        Some(())
+        let parts = jobs.iter_mut().map(|job| (job.purpose, &mut job.plan.claims[..], &mut job.outcome));
+        read_reply(reply, &self.counter_of, parts)
     }
 }
 
-fn read_claims(reply: &[u8], is_late: bool, jobs: &mut [Job]) -> Option<()> {
+/// What a reply needs of a job.
+type Asked<'a> = (Purpose, &'a mut [Claim], &'a mut Outcome);
+
+pub(in crate::stores) fn read_reply<'a>(
+    reply: &[u8],
+    counter_of: &[usize],
+    jobs: impl Iterator<Item = Asked<'a>>,
+) -> Option<Micros> {
+    let (clock, rest) = reply.split_first_chunk()?;
+    match rest.split_first()? {
+        (&TOGETHER, counters) => share_out(counters, counter_of, jobs)?,
+        (&manner, claims) => read_claims(claims, manner == LATE, jobs)?,
+    }
+    Some(f64::from_le_bytes(*clock) as Micros)
+}
+
+/// Gives each claim the figures that it would have had in its turn.
+fn share_out<'a>(reply: &[u8], counter_of: &[usize], jobs: impl Iterator<Item = Asked<'a>>) -> Option<()> {
+    let results = reply.as_chunks::<COUNTER_REPLY>().0;
+    let mut used: Vec<_> = results.iter().map(|result| number(result, 0) as u64).collect();
+    let mut counters = counter_of.iter();
+    for (_, claims, outcome) in jobs {
+        for (claim, &counter) in claims.iter_mut().zip(&mut counters) {
+            let result = results.get(counter)?;
+            used[counter] = used[counter].saturating_add(claim.cost);
+            (claim.fits, claim.granted, claim.used) = (true, claim.cost, used[counter]);
+            (claim.reset, claim.stamp) = (wait(number(result, 1)), number(result, 2) as Micros);
+        }
+        *outcome = Outcome::Done;
+    }
+    Some(())
+}
+
+fn read_claims<'a>(reply: &[u8], is_late: bool, jobs: impl Iterator<Item = Asked<'a>>) -> Option<()> {
     let mut results = reply.as_chunks::<CLAIM_REPLY>().0.iter();
-    for job in jobs {
-        if is_late && job.purpose == Purpose::Ask {
-            job.outcome = Outcome::NotRun;
+    for (purpose, claims, outcome) in jobs {
+        if is_late && purpose == Purpose::Ask {
+            *outcome = Outcome::NotRun;
             continue;
         }
-        for claim in &mut job.plan.claims {
+        for claim in claims {
             let [fits, numbers @ ..] = results.next()?;
             let [granted, used, reset, stamp] = [0, 1, 2, 3].map(|position| number(numbers, position));
             (claim.fits, claim.granted, claim.used) = (*fits == 1, granted as u64, used as u64);
-            (claim.reset, claim.stamp) = (reset as Micros, stamp as Micros);
+            (claim.reset, claim.stamp) = (wait(reset), stamp as Micros);
         }
-        job.outcome = Outcome::Done;
+        *outcome = Outcome::Done;
     }
     Some(())
+}
+
+/// Whatever a damaged counter makes the script say, sums with this cannot overflow.
+fn wait(micros: f64) -> Micros {
+    (micros as Micros).clamp(0, 1 << 53)
 }
 
 fn number(numbers: &[u8], position: usize) -> f64 {
@@ -260,4 +277,19 @@ impl<'a> Call<'a> {
 
 fn put(out: &mut Vec<u8>, number: usize) {
     out.extend((number as u32).to_le_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_absurd_wait_is_bounded() {
+        for (said, expected) in [(f64::MIN, 0), (f64::NAN, 0), (5e6, 5_000_000), (f64::INFINITY, 1 << 53)] {
+            let numbers = [0.0, 1.0, said, 0.0].map(f64::to_le_bytes);
+            let (reply, mut claims) = ([&[0; 10], numbers.as_flattened()].concat(), [Claim::default()]);
+            read_reply(&reply, &[0], [(Purpose::Ask, &mut claims[..], &mut Outcome::NotRun)].into_iter());
+            assert_eq!(claims[0].reset, expected);
+        }
+    }
 }
