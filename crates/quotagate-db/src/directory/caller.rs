@@ -3,12 +3,11 @@
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use smol_str::SmolStr;
 
-use super::User;
-use super::key_row::KeyRow;
+use super::key_facts::KeyFacts;
 use super::secret::Digest;
+use super::{User, fields};
 
 /// Why a secret does not sign anyone in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -94,24 +93,22 @@ impl Caller {
         self.settings.as_ref()
     }
 
-    pub(super) fn new(row: &KeyRow, settings: Option<Arc<User>>) -> Self {
-        let key = &row.key;
-        let old_expires_ms = key.old_secret_expires_at.map(Timestamp::as_millisecond);
+    pub(super) fn new(key: &KeyFacts, settings: Option<Arc<User>>) -> Self {
         let extras = Extras {
-            revoked: key.revoked_at.is_some(),
-            limit: key.limit.and_then(NonZeroU64::new),
-            scopes: key.scopes.as_slice().into(),
-            item: key.item.as_deref().map(Into::into),
-            old_secret: row.old_digest.zip(old_expires_ms).map(Box::new),
+            revoked: key.revoked_ms.is_some(),
+            limit: key.limit.and_then(|limit| NonZeroU64::new(limit.cast_unsigned())),
+            scopes: fields::split(&key.scopes).into(),
+            item: key.item.clone(),
+            old_secret: key.old_digest.map(|digest| digest.0).zip(key.old_expires_ms).map(Box::new),
         };
         Self {
-            digest: row.digest,
-            expires_ms: key.expires_at.map_or(i64::MAX, Timestamp::as_millisecond),
-            key_id: key.id.as_str().into(),
-            user: key.user.as_str().into(),
+            digest: key.digest.0,
+            expires_ms: key.expires_ms.unwrap_or(i64::MAX),
+            key_id: SmolStr::new(&key.id),
+            user: SmolStr::new(&key.user),
             settings,
             extras: (extras != Extras::default()).then(|| Box::new(extras)),
-            seq: row.seq,
+            seq: key.seq,
         }
     }
 

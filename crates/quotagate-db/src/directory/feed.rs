@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::key_row::KeyRow;
+use super::key_facts::KeyFacts;
 use super::{Directory, fields, users};
 use crate::Result;
 use crate::counter::Counter;
@@ -49,11 +49,16 @@ impl Directory {
             users.into_iter().for_each(|(seq, user)| self.0.memory.put_user(seq, user));
         }
         after = *applied;
+        if after == 0 {
+            let count = snapshot.number("SELECT count(*) FROM api_keys", &[]).await?;
+            self.0.memory.reserve_keys(count.try_into().unwrap_or_default());
+        }
         loop {
-            let keys = KeyRow::select(&mut snapshot, NEXT_ROWS, &values![after]).await?;
-            let Some(last) = keys.last() else { break };
-            after = last.seq;
-            self.0.memory.put_keys(&keys);
+            let json = KeyFacts::select(&mut snapshot, NEXT_ROWS, after).await?;
+            let keys: Vec<KeyFacts> = serde_json::from_str(&json)?;
+            let Some(last) = keys.iter().map(|key| key.seq).max() else { break };
+            after = last;
+            self.0.memory.put_keys(keys);
         }
 
         let sql = "SELECT subject FROM resets WHERE seq > $1 AND node <> $2 ORDER BY seq";

@@ -10,7 +10,7 @@ use foldhash::quality::RandomState;
 use hashbrown::HashTable;
 use parking_lot::{Mutex, RwLock};
 
-use super::key_row::KeyRow;
+use super::key_facts::KeyFacts;
 use super::secret::Digest;
 use super::{Caller, Rejection, User};
 
@@ -118,12 +118,23 @@ impl Memory {
         }
     }
 
-    pub(super) fn put_keys(&self, rows: &[KeyRow]) {
+    /// Makes room for `count` more keys. A table that grows must visit every key that it holds.
+    pub(super) fn reserve_keys(&self, count: usize) {
+        let mut index = self.index.lock();
+        let Index { keys, by_id, latest_of_user } = &mut *index;
+        keys.reserve(count);
+        by_id.reserve(count, |&at| self.hasher.hash_one(keys[at].caller.key_id()));
+        latest_of_user.reserve(count, |&at| self.hasher.hash_one(keys[at].caller.user()));
+        self.secrets.0.iter().for_each(|shard| shard.0.write().reserve(count / SHARDS, |slot| slot.0));
+    }
+
+    pub(super) fn put_keys<'a>(&self, rows: impl IntoIterator<Item = impl Into<KeyFacts<'a>>>) {
         let mut index = self.index.lock();
         let Index { keys, by_id, latest_of_user } = &mut *index;
         let hash = |text: &str| self.hasher.hash_one(text);
         for row in rows {
-            let (id, user) = (row.key.id.as_str(), row.key.user.as_str());
+            let row = &row.into();
+            let (id, user) = (&*row.id, &*row.user);
             if let Some(&at) = by_id.find(hash(id), |&at| keys[at].caller.key_id() == id) {
                 if keys[at].caller.seq < row.seq {
                     self.replace(&mut keys[at], Caller::new(row, self.user(user)));

@@ -4,6 +4,7 @@ mod caller;
 mod feed;
 mod fields;
 mod key;
+mod key_facts;
 mod key_row;
 mod keys;
 mod memory;

@@ -23,14 +23,14 @@ fn check(directory: &Directory, issued: &IssuedKey, now_ms: i64) -> Result<Strin
 
 async fn a_key_works_until_it_expires_or_is_revoked(site: Site) {
     let (here, there) = (site.directory().await, site.directory().await);
-    let new = NewKey { expires_at: Some(at(T0 + 10)), ..NewKey::for_user("Zoë, d'Arc") };
+    let new = NewKey { expires_at: Some(at(T0 + 10)), ..NewKey::for_user(r#"Zoë, d'Arc "\n""#) };
     let issued = create(&here, new).await.unwrap();
     assert!(issued.secret.starts_with("qg_"));
     assert_eq!(check(&here, &issued, T0 + 9), Ok(issued.key.id.clone()));
     assert_eq!(check(&here, &issued, T0 + 10), Err(Rejection::Expired));
     assert_eq!(check(&there, &issued, T0), Err(Rejection::Unknown));
     there.refresh().await.unwrap();
-    assert_eq!(there.authenticate(issued.secret.as_bytes(), T0).unwrap().user(), "Zoë, d'Arc");
+    assert_eq!(there.authenticate(issued.secret.as_bytes(), T0).unwrap().user(), r#"Zoë, d'Arc "\n""#);
     assert_eq!(there.get_key(&issued.key.id).await.unwrap(), issued.key);
 
     there.revoke_key(&issued.key.id, at(T0 + 1)).await.unwrap();
@@ -75,11 +75,13 @@ async fn updates_change_only_what_they_name(site: Site) {
             .update_key(&issued.key.id, serde_json::from_str(update).unwrap(), at(T0))
             .await
             .unwrap();
-        let caller = directory.authenticate(issued.secret.as_bytes(), T0).unwrap();
-        assert_eq!(
-            (caller.scopes().join(" "), caller.key_limit(), caller.item()),
-            (scopes.into(), limit, Some("7"))
-        );
+        for node in [&directory, &site.directory().await] {
+            let caller = node.authenticate(issued.secret.as_bytes(), T0).unwrap();
+            assert_eq!(
+                (caller.scopes().join(" "), caller.key_limit(), caller.item()),
+                (scopes.into(), limit, Some("7"))
+            );
+        }
         assert_eq!(key.name, "ci");
     }
     let zero = KeyUpdate { limit: Some(Some(0)), ..KeyUpdate::default() };

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::ops::ControlFlow;
 
 use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
@@ -63,18 +64,30 @@ impl<'a, F: FnMut(Place<'a>, &'a str)> Visitor<'a> for Each<F> {
     }
 }
 
-/// Whether objects and arrays are nested more than `limit` deep.
-pub(super) fn is_deeper_than(limit: usize, text: &str) -> bool {
-    let (mut depth, mut in_string, mut bytes) = (0_usize, false, text.bytes());
-    while let Some(byte) = bytes.next() {
-        match (byte, in_string) {
-            (b'"', _) => in_string = !in_string,
-            (b'\\', true) => _ = bytes.next(),
-            (b'[' | b'{', false) if depth == limit => return true,
-            (b'[' | b'{', false) => depth += 1,
-            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+/// Visits each comma between values, with its position and how deep it lies, until `visit` has had enough.
+/// It checks nothing but the nesting, and tells whether that stayed within `most_depth`.
+pub(super) fn each_comma(text: &[u8], most_depth: usize, mut visit: impl FnMut(usize, usize) -> ControlFlow<()>) -> bool {
+    let (mut depth, mut at) = (0_usize, 0);
+    while let Some(&byte) = text.get(at) {
+        match byte {
+            b'"' => at = closing_quote(text, at + 1),
+            b'[' | b'{' if depth == most_depth => return false,
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b',' if visit(at, depth).is_break() => break,
             _ => {}
         }
+        at += 1;
     }
-    false
+    true
+}
+
+fn closing_quote(text: &[u8], mut at: usize) -> usize {
+    loop {
+        match text.get(at) {
+            None | Some(b'"') => return at,
+            Some(b'\\') => at += 2,
+            Some(_) => at += 1,
+        }
+    }
 }

@@ -1,7 +1,7 @@
 //! Counting the rows of a JSON body, and cutting off those that do not fit. Whatever an upstream might
 //! read otherwise than the gateway is refused.
 
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, StatusCode};
@@ -52,10 +52,22 @@ fn is_json(content_type: &str) -> bool {
 
 /// Finds the array that `pointer` names, and checks the whole body on the way.
 pub(super) fn count(body: &[u8], pointer: &Pointer) -> Result<Array, Problem> {
-    let mut value = json::text(body).ok_or_else(|| uncountable("the body is not UTF-8"))?;
-    if json::is_deeper_than(MAX_DEPTH, value) {
+    let text = json::text(body).ok_or_else(|| uncountable("the body is not UTF-8"))?;
+    let found = find(text, pointer);
+    // One more pass both measures the nesting and counts the commas between rows.
+    let (span, mut commas) = (found.as_ref().map_or(0..0, |array| span_in(body, array)), 0);
+    let is_shallow = json::each_comma(body, MAX_DEPTH, |at, depth| {
+        commas += u64::from(depth == pointer.steps().len() + 1 && span.contains(&at));
+        ControlFlow::Continue(())
+    });
+    if !is_shallow {
         return Err(uncountable(format_args!("the body is nested more than {MAX_DEPTH} deep")));
     }
+    let has_rows = found?[1..].trim_ascii_start() != "]";
+    Ok(Array { span, rows: commas + u64::from(has_rows) })
+}
+
+fn find<'a>(mut value: &'a str, pointer: &Pointer) -> Result<&'a str, Problem> {
     let no_array = || match pointer.steps() {
         [] => uncountable("the body is not an array"),
         _ => uncountable(format_args!("there is no array at {pointer}")),
@@ -83,9 +95,11 @@ pub(super) fn count(body: &[u8], pointer: &Pointer) -> Result<Array, Problem> {
         }
         value = found.ok_or_else(no_array)?;
     }
-    let mut rows = 0;
-    json::each(value, |_, _| rows += 1).map_err(malformed)?;
-    value.starts_with('[').then(|| Array { span: span_in(body, value), rows }).ok_or_else(no_array)
+    // Any step has checked all that lies below it.
+    if pointer.steps().is_empty() {
+        json::each(value, |_, _| {}).map_err(malformed)?;
+    }
+    value.starts_with('[').then_some(value).ok_or_else(no_array)
 }
 
 /// A name as lenient decoders compare it: in any case, up to a NUL, and `playerRows` as `player_rows`.
@@ -102,17 +116,21 @@ fn span_in(body: &[u8], part: &str) -> Range<usize> {
 
 /// Leaves each array with only its first so many rows.
 pub(super) fn trim(body: &mut Vec<u8>, kept: &[(Array, u64)]) {
-    let surplus = |(array, kept): &(Array, u64)| {
-        let mut cut = array.span.start + 1..array.span.start + 1;
-        let rows = json::each(str::from_utf8(&body[array.span.clone()]).ok()?, |place, row| {
-            cut.end = span_in(body, row).end;
-            if matches!(place, Place::Item(position) if (position as u64) < *kept) {
-                cut.start = cut.end;
+    let surplus = |&(Array { ref span, .. }, mut kept): &(Array, u64)| {
+        let rows = &body[span.start + 1..span.end - 1];
+        let mut end_of_kept = if kept == 0 { 0 } else { rows.len() };
+        json::each_comma(&rows[..end_of_kept], MAX_DEPTH, |at, depth| {
+            kept -= u64::from(depth == 0);
+            if kept > 0 {
+                return ControlFlow::Continue(());
             }
+            end_of_kept = at;
+            ControlFlow::Break(())
         });
-        rows.ok().and(Some(cut))
+        let without_space = |end: usize| span.start + 1 + rows[..end].trim_ascii_end().len();
+        without_space(end_of_kept)..without_space(rows.len())
     };
-    let mut cuts: Vec<_> = kept.iter().filter_map(surplus).collect();
+    let mut cuts: Vec<_> = kept.iter().map(surplus).collect();
     cuts.sort_by_key(|cut| cut.start);
     // One array may lie in a row that another loses.
     cuts.dedup_by(|inner, outer| inner.start < outer.end);
@@ -145,6 +163,22 @@ mod tests {
         assert_eq!(trimmed("[1, 2]", &[("", 0)]), "[]");
         assert_eq!(trimmed(r#"{"a":[1,2],"b":[3,4]}"#, &[("/a", 1), ("/b", 0)]), r#"{"a":[1],"b":[]}"#);
         assert_eq!(trimmed("[[1,2],[3,4]]", &[("/1", 1), ("", 1), ("/0", 1)]), "[[1]]");
+    }
+
+    #[test]
+    fn only_commas_between_the_arrays_own_rows_count() {
+        let rows = [r#"",\\""#, r#""\",[""#, "[1,[2,3]]", r#"{"a,":1,"b":[4,5]}"#, "[]", "0"];
+        let body = |rows: &[&str]| format!(r#"{{"x":{{"y":[1,2]}},"a":{{"z":[3,4],"b":[{} ]}}}}"#, rows.join(" ,\n"));
+        for length in 0..=rows.len() {
+            let whole = body(&rows[..length]);
+            assert_eq!(array(&whole, "/a/b").unwrap().rows, length as u64);
+            for kept in 0..=length {
+                assert_eq!(trimmed(&whole, &[("/a/b", kept as u64)]), body(&rows[..kept]));
+            }
+        }
+        for (body, pointer) in [("[1,]", ""), (r#"{"a":[1,]}"#, "/a"), (r#"{"a":[1]} x"#, "/a"), (r#"{"a":1}"#, "/a")] {
+            assert!(array(body, pointer).is_err(), "{body}");
+        }
     }
 
     #[test]
