@@ -66,7 +66,11 @@ impl<'a, F: FnMut(Place<'a>, &'a str)> Visitor<'a> for Each<F> {
 
 /// Visits each comma between values, with its position and how deep it lies, until `visit` has had enough.
 /// It checks nothing but the nesting, and tells whether that stayed within `most_depth`.
-pub(super) fn each_comma(text: &[u8], most_depth: usize, mut visit: impl FnMut(usize, usize) -> ControlFlow<()>) -> bool {
+pub(super) fn each_comma(
+    text: &[u8],
+    most_depth: usize,
+    mut visit: impl FnMut(usize, usize) -> ControlFlow<()>,
+) -> bool {
     let (mut depth, mut at) = (0_usize, 0);
     while let Some(&byte) = text.get(at) {
         match byte {

@@ -168,7 +168,9 @@ mod tests {
     #[test]
     fn only_commas_between_the_arrays_own_rows_count() {
         let rows = [r#"",\\""#, r#""\",[""#, "[1,[2,3]]", r#"{"a,":1,"b":[4,5]}"#, "[]", "0"];
-        let body = |rows: &[&str]| format!(r#"{{"x":{{"y":[1,2]}},"a":{{"z":[3,4],"b":[{} ]}}}}"#, rows.join(" ,\n"));
+        let body = |rows: &[&str]| {
+            format!(r#"{{"x":{{"y":[1,2]}},"a":{{"z":[3,4],"b":[{} ]}}}}"#, rows.join(" ,\n"))
+        };
         for length in 0..=rows.len() {
             let whole = body(&rows[..length]);
             assert_eq!(array(&whole, "/a/b").unwrap().rows, length as u64);
@@ -176,7 +178,9 @@ mod tests {
                 assert_eq!(trimmed(&whole, &[("/a/b", kept as u64)]), body(&rows[..kept]));
             }
         }
-        for (body, pointer) in [("[1,]", ""), (r#"{"a":[1,]}"#, "/a"), (r#"{"a":[1]} x"#, "/a"), (r#"{"a":1}"#, "/a")] {
+        for (body, pointer) in
+            [("[1,]", ""), (r#"{"a":[1,]}"#, "/a"), (r#"{"a":[1]} x"#, "/a"), (r#"{"a":1}"#, "/a")]
+        {
             assert!(array(body, pointer).is_err(), "{body}");
         }
     }
