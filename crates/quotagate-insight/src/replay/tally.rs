@@ -8,6 +8,7 @@ use hashbrown::HashMap;
 use jiff::Timestamp;
 use quotagate_core::{Budget, Micros, Plan, Policy, SECOND, WhenSpent, Who};
 
+use super::census::{Census, Counts};
 use super::event::{Event, Source};
 use super::log::Contents;
 use super::report::{BudgetRow, CallerRow, Changes, Comparison, Report};
@@ -22,6 +23,8 @@ const STEPS: [i64; 14] = [1, 2, 5, 15, 30, 60, 120, 300, 900, 1800, 3600, 10_800
 
 pub(super) struct Tally {
     ipv6_prefix: u8,
+    census: Census,
+    /// Only the callers whom either policy refuses, or would.
     users: HashMap<String, CallerTally, RandomState>,
     addresses: HashMap<Option<IpAddr>, CallerTally, RandomState>,
     budgets: Vec<BudgetRow>,
@@ -35,23 +38,9 @@ pub(super) struct Tally {
 
 #[derive(Default)]
 struct CallerTally {
-    requests: u64,
     refused_before: u64,
     /// Budgets and their refusals, with those that shadow budgets would make.
     refusals: Vec<(u32, u64)>,
-}
-
-impl CallerTally {
-    fn blame(&mut self, budget: u32, row: &mut BudgetRow) {
-        row.refused += 1;
-        match self.refusals.iter_mut().find(|(known, _)| *known == budget) {
-            Some((_, refusals)) => *refusals += 1,
-            None => {
-                row.refused_callers += 1;
-                self.refusals.push((budget, 1));
-            }
-        }
-    }
 }
 
 impl Tally {
@@ -74,6 +63,7 @@ impl Tally {
         };
         Self {
             ipv6_prefix: policy.ipv6_prefix(),
+            census: Census::default(),
             users: HashMap::default(),
             addresses: HashMap::default(),
             budgets: policy.budgets().iter().map(row).collect(),
@@ -93,29 +83,24 @@ impl Tally {
     #[inline]
     pub(super) fn add(&mut self, event: &Event, plan: &Plan, refused_before: Option<bool>) {
         let refused = !passes(plan);
-        let caller = match event.user {
-            "" => self
-                .addresses
-                .entry(event.address.map(|address| network(address, self.ipv6_prefix)))
-                .or_default(),
-            user => self.users.entry_ref(user).or_default(),
-        };
-        caller.requests += 1;
+        self.census.add(event.user, self.network_of(event));
         // A budget has several claims when readings of the path disagree about its item.
         for claims in plan.claims.chunk_by(|a, b| a.budget == b.budget) {
             let budget = claims[0].budget;
             let row = &mut self.budgets[budget as usize];
             row.requests += 1;
             if !refused && row.shadow && claims.iter().any(|claim| !claim.fits) {
-                caller.blame(budget, row);
+                self.blame(event, budget);
             }
             self.unanswered[budget as usize] += u64::from(!refused && event.source == Source::AuditRefused);
         }
         if refused && let Some(claim) = plan.blamed() {
-            caller.blame(claim.budget, &mut self.budgets[claim.budget as usize]);
+            self.blame(event, claim.budget);
         }
         if let Some(before) = refused_before {
-            caller.refused_before += u64::from(before);
+            if before {
+                self.caller_of(event).refused_before += 1;
+            }
             self.against.add(before, refused);
         }
         if event.source != Source::AccessLog {
@@ -126,14 +111,39 @@ impl Tally {
         self.timeline.refused[step] += u64::from(refused);
     }
 
+    fn blame(&mut self, event: &Event, budget: u32) {
+        let refusals = &mut self.caller_of(event).refusals;
+        match refusals.iter_mut().find(|(known, _)| *known == budget) {
+            Some((_, refusals)) => *refusals += 1,
+            None => {
+                refusals.push((budget, 1));
+                self.budgets[budget as usize].refused_callers += 1;
+            }
+        }
+        self.budgets[budget as usize].refused += 1;
+    }
+
+    fn caller_of(&mut self, event: &Event) -> &mut CallerTally {
+        match event.user {
+            "" => self.addresses.entry(self.network_of(event)).or_default(),
+            user => self.users.entry_ref(user).or_default(),
+        }
+    }
+
+    #[inline]
+    fn network_of(&self, event: &Event) -> Option<IpAddr> {
+        event.address.map(|address| network(address, self.ipv6_prefix))
+    }
+
     pub(super) fn report(
-        self,
+        mut self,
         simulation: &Simulation,
         log: Contents,
         compared: bool,
         suggestions: Option<Vec<Suggestion>>,
     ) -> Report {
-        let touched = self.touched_callers(compared);
+        let counts = std::mem::take(&mut self.census).finish();
+        let touched = self.touched_callers(&counts, compared);
         // The callers for whom `figure` is above 0, the greatest first.
         let ranked = |figure: fn(u64, u64) -> u64| {
             let figure = |row: &CallerRow| figure(row.refused, row.refused_before.unwrap_or(0));
@@ -156,7 +166,7 @@ impl Tally {
             gaps: gaps.collect(),
             requests: log.requests,
             refused: self.timeline.refused.iter().sum(),
-            callers: (self.users.len() + self.addresses.len()) as u64,
+            callers: (counts.users.len() + counts.addresses.len()) as u64,
             refused_callers: refusals.len() as u64,
             skipped_lines: log.skipped_lines,
             skipped: log.skipped,
@@ -176,17 +186,15 @@ impl Tally {
         }
     }
 
-    /// The callers whom either policy refuses, or would.
-    fn touched_callers(&self, compared: bool) -> Vec<CallerRow> {
-        let is_touched = |tally: &CallerTally| !tally.refusals.is_empty() || tally.refused_before > 0;
-        let row = |kind, caller, tally: &CallerTally| {
+    fn touched_callers(&self, counts: &Counts, compared: bool) -> Vec<CallerRow> {
+        let row = |kind, caller, requests, tally: &CallerTally| {
             let mut refusals = tally.refusals.clone();
             refusals.retain(|&(budget, _)| !self.budgets[budget as usize].shadow);
             refusals.sort_by_key(|&(_, refusals)| Reverse(refusals));
             CallerRow {
                 kind,
                 caller,
-                requests: tally.requests,
+                requests,
                 refused: refusals.iter().map(|(_, refusals)| refusals).sum(),
                 refused_before: compared.then_some(tally.refused_before),
                 budgets: refusals
@@ -200,10 +208,11 @@ impl Tally {
             Some(IpAddr::V4(address)) => address.to_string(),
             Some(IpAddr::V6(network)) => format!("{network}/{}", self.ipv6_prefix),
         };
-        let users = self.users.iter().filter(|(_, tally)| is_touched(tally));
-        let addresses = self.addresses.iter().filter(|(_, tally)| is_touched(tally));
-        let users = users.map(|(user, tally)| row("user", user.clone(), tally));
-        users.chain(addresses.map(|(address, tally)| row("address", name(address), tally))).collect()
+        let users =
+            self.users.iter().map(|(user, tally)| row("user", user.clone(), counts.users[user], tally));
+        let addresses = (self.addresses.iter())
+            .map(|(address, tally)| row("address", name(address), counts.addresses[address], tally));
+        users.chain(addresses).collect()
     }
 }
 

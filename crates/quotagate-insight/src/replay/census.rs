@@ -1,0 +1,46 @@
+//! How many requests each caller made.
+
+use std::net::IpAddr;
+
+use foldhash::fast::RandomState;
+use hashbrown::HashMap;
+
+/// With many callers each look-up waits for memory. Look-ups in a row wait at the same time.
+const BATCH: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Census {
+    counts: Counts,
+    waiting: Vec<Option<IpAddr>>,
+}
+
+#[derive(Default)]
+pub(super) struct Counts {
+    pub(super) users: HashMap<String, u64, RandomState>,
+    pub(super) addresses: HashMap<Option<IpAddr>, u64, RandomState>,
+}
+
+impl Census {
+    /// Counts a request for its user or, if that is empty, for its address.
+    #[inline]
+    pub(super) fn add(&mut self, user: &str, address: Option<IpAddr>) {
+        match user {
+            "" => self.waiting.push(address),
+            user => *self.counts.users.entry_ref(user).or_default() += 1,
+        }
+        if self.waiting.len() == BATCH {
+            self.catch_up();
+        }
+    }
+
+    pub(super) fn finish(mut self) -> Counts {
+        self.catch_up();
+        self.counts
+    }
+
+    fn catch_up(&mut self) {
+        for address in self.waiting.drain(..) {
+            *self.counts.addresses.entry(address).or_default() += 1;
+        }
+    }
+}
