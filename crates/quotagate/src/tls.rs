@@ -31,6 +31,8 @@ pub(crate) fn acceptor(chain: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> 
         .with_context(|| {
             BadInput(format!("{} and {} are not a certificate and its key", chain.display(), key.display()))
         })?;
+    // Without tickets, only the last 256 sessions could be resumed.
+    config.ticketer = rustls::crypto::aws_lc_rs::Ticketer::new()?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(Arc::new(config).into())
 }

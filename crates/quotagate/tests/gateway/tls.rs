@@ -1,5 +1,11 @@
 //! TLS towards callers and towards the upstream.
 
+use std::sync::Arc;
+
+use rustls::HandshakeKind;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_rustls::TlsConnector;
+
 use crate::support::*;
 
 fn with_tls(certificate: &str, key: &str) -> Setup {
@@ -23,6 +29,28 @@ async fn callers_choose_http1_or_http2_over_tls() {
         assert_eq!(answer.assert_status(200).remaining("api"), left);
         assert_eq!(upstream.last().header("x-forwarded-proto"), Some("https"));
     }
+}
+
+#[tokio::test]
+async fn a_session_is_resumed_however_many_others_came_between() {
+    let certificate = Certificate::new("127.0.0.1");
+    let (gateway, _upstream) = with_tls(&certificate.pem(), &certificate.key_pem()).serve().await;
+    let new_client = || TlsConnector::from(Arc::new(certificate.client()));
+    let visit = async |client: &TlsConnector| {
+        let stream = tokio::net::TcpStream::connect(gateway.address()).await.unwrap();
+        stream.set_nodelay(true).unwrap();
+        let mut stream = client.connect(gateway.address().ip().into(), stream).await.unwrap();
+        // Tickets come with the first read.
+        stream.write_all(b"GET / HTTP/1.1\r\nhost: api\r\n\r\n").await.unwrap();
+        within("an answer", stream.read_u8()).await.unwrap();
+        stream.get_ref().1.handshake_kind()
+    };
+    let regular = new_client();
+    assert_eq!(visit(&regular).await, Some(HandshakeKind::Full));
+    for _ in 0..300 {
+        visit(&new_client()).await;
+    }
+    assert_eq!(visit(&regular).await, Some(HandshakeKind::Resumed));
 }
 
 #[tokio::test]

@@ -36,17 +36,22 @@ impl Certificate {
         TlsAcceptor::from(Arc::new(config))
     }
 
-    /// Connects trusting this certificate alone, and checks that ALPN agrees on `protocol`.
-    pub(crate) async fn connect(&self, address: SocketAddr, protocol: Protocol) -> Connection {
-        let alpn: &[u8] = if protocol == Protocol::Http2 { b"h2" } else { b"http/1.1" };
+    /// A client that trusts this certificate alone.
+    pub(crate) fn client(&self) -> ClientConfig {
         let mut roots = RootCertStore::empty();
         roots.add(self.0.cert.der().clone()).unwrap();
         let config = ClientConfig::builder_with_provider(provider());
-        let mut config = config
+        config
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_root_certificates(roots)
-            .with_no_client_auth();
+            .with_no_client_auth()
+    }
+
+    /// Connects as such a client, and checks that ALPN agrees on `protocol`.
+    pub(crate) async fn connect(&self, address: SocketAddr, protocol: Protocol) -> Connection {
+        let alpn: &[u8] = if protocol == Protocol::Http2 { b"h2" } else { b"http/1.1" };
+        let mut config = self.client();
         config.alpn_protocols = vec![alpn.to_vec()];
         let stream = TcpStream::connect(address).await.unwrap();
         let handshake = TlsConnector::from(Arc::new(config)).connect(address.ip().into(), stream);
