@@ -4,6 +4,8 @@
 
 mod booking;
 mod charge;
+#[cfg(all(fuzzing, feature = "redis"))]
+pub mod fuzzing;
 mod health;
 mod job;
 mod lane;

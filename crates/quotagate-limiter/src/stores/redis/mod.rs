@@ -3,7 +3,7 @@
 mod connection;
 mod sentinel;
 mod settings;
-mod wire;
+pub(super) mod wire;
 
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
