@@ -56,13 +56,13 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<(u8, u16)>, Damage)| {
         assert_eq!(figures(&rows.charge(client, now)), figures(&memory.charge(client, now)));
     }
     let (saved, restored) = (memory.save(now), Memory::new());
-    restored.0.restore(&saved, now, 0).unwrap();
+    restored.0.restore(&saved[..], now, 0).unwrap();
     for client in 0..4 {
         assert_eq!(figures(&restored.charge(client, now)), figures(&memory.charge(client, now)));
     }
 
     let restored = Memory::new();
-    restored.0.restore(&damaged(&saved, &input.1), now, 0);
+    restored.0.restore(&damaged(&saved, &input.1)[..], now, 0);
     rows.0.values_mut().for_each(|state| *state = damaged(state, &input.1));
     for client in 0..8 {
         now = Now::at(now.wall + 9_000_000);
