@@ -44,7 +44,7 @@ pub(super) enum Outcome {
     Repeated {
         of: usize,
     },
-    /// The answer's head arrived, and its body broke off.
+    /// The upstream's answer began, and broke off.
     Cut,
     Unreachable,
     UpstreamFailed,

@@ -117,7 +117,11 @@ impl Load {
             }
         };
         tokio::select! {
-            answer = answering => read(answer?, number, line.kind).await,
+            answer = answering => match answer {
+                // A stream can break off before the gateway has written its head.
+                Err(_) if matches!(line.kind, Kind::Stream | Kind::StreamAbandoned) => Ok(Outcome::Cut),
+                answer => read(answer?, number, line.kind).await,
+            },
             () = hanging_up, if matches!(line.kind, Kind::Abandoned | Kind::SlotAbandoned) => Ok(Outcome::HungUp),
         }
     }
