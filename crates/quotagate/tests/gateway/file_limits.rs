@@ -17,9 +17,11 @@ fn patterns(count: usize, segments: usize) -> String {
 async fn a_policy_is_read_up_to_each_limit_and_refused_past_it() {
     let comment = |length| "#".repeat(length);
     let budgets = |count| (0..count).map(|number| budget(&format!("b{number}"), 5, "")).collect();
+    let routes = |count| "[[route]]\ntimeout = \"5s\"\n".repeat(count);
     for (within, past, named) in [
         (comment(2 << 20), comment((2 << 20) + 1), "2 MiB"),
         (budgets(10_000), budgets(10_001), "10,000 budgets"),
+        (routes(10_000), routes(10_001), "10,000 routes"),
         (patterns(1, 64), patterns(1, 65), "64 segments"),
         (patterns(4000, 50), patterns(4001, 50), "200,000 segments"),
     ] {
@@ -36,6 +38,11 @@ async fn errors_stay_short_whatever_the_file() {
         assert_mentions(&errors, &[named]);
         assert!(errors.len() < 30_000, "{} bytes", errors.len());
     }
+}
+
+#[tokio::test]
+async fn a_long_file_that_is_not_toml_gets_one_error() {
+    assert_eq!(check(&"=\n".repeat(200_000), 2).await.matches("error:").count(), 1);
 }
 
 #[tokio::test]

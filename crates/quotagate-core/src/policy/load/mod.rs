@@ -28,6 +28,7 @@ use crate::time::SECOND;
 
 /// With its refusal markers, one caller's row of counters must stay below 65,536.
 const MAX_BUDGETS: usize = 10_000;
+const MAX_ROUTES: usize = 10_000;
 
 impl Policy {
     /// Reads a policy, and the overrides that retune it. Empty text is the default budget alone.
@@ -78,8 +79,12 @@ fn read(table: &Table) -> Policy {
             _ => budgets.push(budget::budget(&node)),
         }
     }
+    let routes = table.list("route");
+    if let Some(node) = routes.get(MAX_ROUTES) {
+        node.reject("a policy has at most 10,000 routes", "give one route a list of patterns");
+    }
     let routes: Vec<_> =
-        table.list("route").iter().zip(0..).filter_map(|(node, at)| route::route(node, at)).collect();
+        routes.iter().take(MAX_ROUTES).zip(0..).filter_map(|(node, at)| route::route(node, at)).collect();
     let matcher = Matcher::new(
         &exempt(table),
         budgets.iter().map(|budget| &budget.scope),

@@ -10,6 +10,9 @@ use toml::de::{DeTable, DeValue};
 
 use super::report::{Fault, Report};
 
+/// Of a longer file only the first is told, since the parser would keep them all in memory.
+const ALL_SYNTAX_ERRORS_UP_TO: usize = 256 << 10;
+
 pub(super) enum Value {
     Text(String),
     Integer(i64),
@@ -23,7 +26,15 @@ pub(super) enum Value {
 
 /// Reads TOML. After a syntax error the rest cannot be trusted, so there is no tree.
 pub(super) fn from_toml(report: &Report) -> Option<Spanned<Value>> {
-    let (table, errors) = DeTable::parse_recoverable(report.source.text);
+    let text = report.source.text;
+    let (table, errors) = if text.len() <= ALL_SYNTAX_ERRORS_UP_TO {
+        DeTable::parse_recoverable(text)
+    } else {
+        DeTable::parse(text).map_or_else(
+            |first| (Spanned::new(0..0, DeTable::default()), vec![first]),
+            |table| (table, Vec::new()),
+        )
+    };
     let mut line_end = 0;
     for error in &errors {
         let span = error.span().unwrap_or(0..0);
