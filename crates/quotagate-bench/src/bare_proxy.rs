@@ -1,4 +1,6 @@
 //! The least that a proxied or refused request costs on hyper: no limits, no log and no header rules.
+//!
+//! On a path that ends in `/dressed` it also sends the fields and the refusal that Quotagate would, as fixed text.
 
 use std::net::SocketAddr;
 
@@ -6,11 +8,52 @@ use anyhow::Result;
 use bytes::Bytes;
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
+use hyper::header::{AUTHORIZATION, CONNECTION, HeaderMap, HeaderName, HeaderValue};
 use hyper::service::service_fn;
 use hyper::{Request, Response, StatusCode, client, server};
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Mutex;
+
+type Field = (HeaderName, HeaderValue);
+
+const fn field(name: &'static str, value: &'static str) -> Field {
+    (HeaderName::from_static(name), HeaderValue::from_static(value))
+}
+
+const ID: &str = "0b7c1f52-6f1e-4c58-9d0a-3e1f6a2b8c47";
+static TO_UPSTREAM: [Field; 6] = [
+    field("quotagate-user", "alice"),
+    field("quotagate-key", "0123456789abcdef"),
+    field("x-request-id", ID),
+    field("via", "1.1 quotagate"),
+    field("x-forwarded-for", "127.0.0.1"),
+    field("x-forwarded-proto", "http"),
+];
+static TO_CLIENT: [Field; 3] = [
+    field(
+        "ratelimit-policy",
+        r#""address";q=1000000000;w=60, "user-minute";q=1000000000;w=60, "user-day";q=1000000000;w=86400"#,
+    ),
+    field(
+        "ratelimit",
+        r#""address";r=999999999;t=60, "user-minute";r=999999999;t=60, "user-day";r=999999999;t=86400"#,
+    ),
+    field("x-request-id", ID),
+];
+static OF_A_REFUSAL: [Field; 3] = [
+    field("content-type", "application/problem+json"),
+    field("cache-control", "no-store"),
+    field("retry-after", "3600"),
+];
+/// As long as Quotagate's.
+static PROBLEM: [u8; 320] = [b' '; 320];
+
+fn add(fields: &[Field], headers: &mut HeaderMap) {
+    for (name, value) in fields {
+        headers.insert(name.clone(), value.clone());
+    }
+}
 
 pub(crate) fn serve(address: SocketAddr, upstream: SocketAddr) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().event_interval(1024).enable_io().build()?;
@@ -31,18 +74,38 @@ async fn relay(client: TcpStream, upstream: SocketAddr) -> Result<()> {
     tokio::spawn(connection);
     let sender = Mutex::new(sender);
     let answer = service_fn(|request: Request<Incoming>| async {
-        if request.uri().path() == "/deny" {
-            let mut refusal =
-                Response::new(Either::Left(Full::new(Bytes::from_static(b"Too many requests."))));
-            *refusal.status_mut() = StatusCode::TOO_MANY_REQUESTS;
-            return Ok(refusal);
+        let mut request = request;
+        let is_dressed = request.uri().path().ends_with("/dressed");
+        let mut response = if request.uri().path().starts_with("/deny") {
+            refusal(is_dressed).map(Either::Left)
+        } else {
+            if is_dressed {
+                request.headers_mut().remove(AUTHORIZATION);
+                add(&TO_UPSTREAM, request.headers_mut());
+            }
+            let mut sender = sender.lock().await;
+            sender.ready().await?;
+            sender.send_request(request).await?.map(Either::Right)
+        };
+        if is_dressed {
+            response.headers_mut().remove(CONNECTION);
+            add(&TO_CLIENT, response.headers_mut());
         }
-        let mut sender = sender.lock().await;
-        sender.ready().await?;
-        Ok::<_, hyper::Error>(sender.send_request(request).await?.map(Either::Right))
+        Ok::<_, hyper::Error>(response)
     });
     Ok(server::conn::http1::Builder::new()
         .writev(false)
         .serve_connection(TokioIo::new(client), answer)
         .await?)
+}
+
+fn refusal(is_dressed: bool) -> Response<Full<Bytes>> {
+    let body: &[u8] = if is_dressed { &PROBLEM } else { b"Too many requests." };
+    let mut refusal = Response::new(Full::new(Bytes::from_static(body)));
+    *refusal.status_mut() = StatusCode::TOO_MANY_REQUESTS;
+    if is_dressed {
+        refusal.headers_mut().reserve(8);
+        add(&OF_A_REFUSAL, refusal.headers_mut());
+    }
+    refusal
 }

@@ -7,9 +7,6 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use sha2::{Digest, Sha256};
-use smallvec::SmallVec;
-
-pub(crate) type SubjectBytes = SmallVec<[u8; 64]>;
 
 #[derive(Clone, Copy)]
 #[repr(u8)]
@@ -23,26 +20,28 @@ pub(crate) enum Part {
 }
 
 impl Part {
-    #[inline]
-    pub(crate) fn write(self, value: &[u8], out: &mut SubjectBytes) {
+    #[inline(always)]
+    pub(crate) fn write(self, value: &[u8], out: &mut Vec<u8>) {
         match u8::try_from(value.len()) {
             Ok(length) => {
-                out.push(self as u8);
-                out.push(length);
+                out.extend_from_slice(&[self as u8, length]);
                 out.extend_from_slice(value);
             }
             // A client chooses how long an item is, but not how much memory its counter takes.
-            Err(_) => {
-                out.extend_from_slice(&[(self as u8).to_ascii_uppercase(), 32]);
-                out.extend_from_slice(&Sha256::digest(value));
-            }
+            Err(_) => self.write_digest(value, out),
         }
+    }
+
+    #[cold]
+    fn write_digest(self, value: &[u8], out: &mut Vec<u8>) {
+        out.extend_from_slice(&[(self as u8).to_ascii_uppercase(), 32]);
+        out.extend_from_slice(&Sha256::digest(value));
     }
 }
 
 /// Writes an address; an IPv6 one stands for its network. Requests with no address share one subject.
 #[inline]
-pub(crate) fn write_address(address: Option<IpAddr>, ipv6_prefix: u8, out: &mut SubjectBytes) {
+pub(crate) fn write_address(address: Option<IpAddr>, ipv6_prefix: u8, out: &mut Vec<u8>) {
     match address.map(|address| address.to_canonical()) {
         None => Part::Address.write(&[], out),
         Some(IpAddr::V4(address)) => Part::Address.write(&address.octets(), out),

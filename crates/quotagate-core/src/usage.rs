@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use serde::Serialize;
 
 use crate::plan::{Claim, Mode, Party, Plan};
-use crate::policy::{Budget, Per, Policy, WhenSpent};
-use crate::subject::{Part, Subject, SubjectBytes, write_address};
+use crate::policy::{Budget, Per, Policy, WhenSpent, Who};
+use crate::subject::{Part, Subject, write_address};
 use crate::time::{SECOND, whole_seconds};
 
 /// How one counter stands.
@@ -61,9 +61,13 @@ impl Policy {
     /// address or an item are left out unless one is given.
     pub fn usage_plan(&self, party: Party, address: Option<IpAddr>, item: Option<&str>) -> Plan {
         let mut matched = self.meet_every_budget(address, item);
-        matched.hits.retain(|hit| {
+        let named = &self.budgets[..self.default_budget() as usize];
+        let has_default =
+            party.caller().is_none() || !named.iter().any(|budget| budget.covers_all_of(Who::SignedIn));
+        matched.hits.to_mut().retain(|hit| {
             let per = self.budgets[hit.budget as usize].per.for_caller(party.caller());
-            (address.is_some() || !per.intersects(Per::ADDRESS))
+            (has_default || hit.budget != self.default_budget())
+                && (address.is_some() || !per.intersects(Per::ADDRESS))
                 && (item.is_some() || !per.intersects(Per::ITEM))
         });
         let mut plan = self.plan(&matched, party);
@@ -85,12 +89,12 @@ impl Policy {
 
     /// The bytes that every subject of these counters starts with.
     pub fn subject_prefix(&self, whose: Whose) -> Vec<u8> {
-        let mut prefix = SubjectBytes::new();
+        let mut prefix = Vec::new();
         match whose {
             Whose::User(user) => Part::User.write(user.as_bytes(), &mut prefix),
             Whose::Address(address) => write_address(Some(address), self.ipv6_prefix, &mut prefix),
             Whose::Everyone => {}
         }
-        prefix.into_vec()
+        prefix
     }
 }

@@ -99,7 +99,7 @@ impl Limiter {
     /// Puts another policy in force. Budgets that are still the same keep their counts.
     pub fn reload(&self, mut policy: Policy) {
         for budget in self.0.counters.adopt(&mut policy) {
-            tracing::info!(%budget, "budget starts afresh: its name, `per` or algorithm is new");
+            tracing::info!(%budget, "budget starts afresh: it is new, or has a new `per` or algorithm");
         }
         self.0.policy.store(Arc::new(policy));
         self.forget_refusals(&[]);
@@ -113,10 +113,20 @@ impl Limiter {
 
     /// Matches, plans and charges a request in one call.
     #[inline]
-    pub async fn decide(&self, facts: Facts<'_>, party: Party<'_>) -> Decision {
-        let (policy, now) = (self.0.policy.load(), self.now());
-        let plan = policy.plan(&policy.classify(&Facts { wall: now.wall, ..facts }), party);
-        self.charge(&policy, plan, now).await
+    #[allow(clippy::manual_async_fn, reason = "an `async fn` would hold the facts twice")]
+    pub fn decide(&self, mut facts: Facts<'_>, party: Party<'_>) -> impl Future<Output = Decision> + Send {
+        async move {
+            #[cfg(feature = "stores")]
+            if self.0.stores.is_some() {
+                return Box::pin(async {
+                    let (policy, now) = (self.policy(), self.now());
+                    self.charge(&policy, plan(&policy, &mut facts, party, now), now).await
+                })
+                .await;
+            }
+            let (now, policy) = (self.now(), self.0.policy.load());
+            self.charge_memory(&policy, plan(&policy, &mut facts, party, now), now)
+        }
     }
 
     /// Charges a plan that `policy` made.
@@ -125,7 +135,7 @@ impl Limiter {
     pub fn charge(
         &self,
         policy: &Arc<Policy>,
-        mut plan: Plan,
+        plan: Plan,
         now: Now,
     ) -> impl Future<Output = Decision> + Send {
         async move {
@@ -133,9 +143,14 @@ impl Limiter {
             if let Some(stores) = self.0.stores.as_ref().filter(|stores| stores.concern(policy, &plan)) {
                 return Box::pin(self.charge_stores(stores, policy, plan, now)).await;
             }
-            self.0.counters.charge(policy, &mut plan, now);
-            self.decision(policy, plan, now)
+            self.charge_memory(policy, plan, now)
         }
+    }
+
+    #[inline(always)]
+    fn charge_memory(&self, policy: &Arc<Policy>, mut plan: Plan, now: Now) -> Decision {
+        self.0.counters.charge(policy, &mut plan, now);
+        self.decision(policy, plan, now)
     }
 
     /// Whether this node knows, without asking a store, that a plan would be refused. Nothing is spent.
@@ -151,7 +166,7 @@ impl Limiter {
         peek.claims.iter().any(|claim| !claim.fits)
     }
 
-    #[inline]
+    #[inline(always)]
     fn decision(&self, policy: &Arc<Policy>, plan: Plan, now: Now) -> Decision {
         for claim in plan
             .claims
@@ -279,6 +294,12 @@ impl Limiter {
             tracing::info!(budget = %policy.budget_of(claim).name, limit = claim.limit, "{action} {}", plan.subject(claim));
         }
     }
+}
+
+#[inline(always)]
+fn plan(policy: &Policy, facts: &mut Facts, party: Party, now: Now) -> Plan {
+    facts.wall = now.wall;
+    policy.plan(&policy.classify(facts), party)
 }
 
 #[cfg(feature = "stores")]

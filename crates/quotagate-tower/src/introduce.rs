@@ -54,8 +54,10 @@ impl Visit<'_> {
 
 #[inline]
 fn remove_fields(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName, &HeaderValue) -> bool) {
-    let found = headers.iter().filter(|(name, value)| unwanted(name, value));
-    let names: SmallVec<[HeaderName; 2]> = found.map(|(name, _)| name.clone()).collect();
+    let mut names = SmallVec::<[HeaderName; 2]>::new();
+    for (name, _) in headers.iter().filter(|(name, value)| unwanted(name, value)) {
+        names.push(name.clone());
+    }
     for name in &names {
         headers.remove(name);
     }

@@ -85,7 +85,7 @@ impl Visit<'_> {
         if self.trace.outcome == Outcome::Exempt {
         } else if self.origin.address.is_none() {
             warn_rarely!(%peer, "no readable client address in a trusted proxy's X-Forwarded-For: such requests share one counter");
-        } else if !self.origin.via_trusted_proxy && headers.contains_key(FORWARDED_FOR) {
+        } else if !self.origin.via_trusted_proxy && headers.keys().any(|name| name == FORWARDED_FOR) {
             warn_rarely!(%peer, "X-Forwarded-For ignored: if this peer is your proxy, name it in --trust-proxy, or all its clients share one counter");
         }
     }

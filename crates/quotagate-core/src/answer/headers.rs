@@ -123,11 +123,16 @@ impl Policy {
         if self.styles.has(HeaderStyles::IETF) {
             // A budget has several claims when readings of the path disagree about its item.
             let by_budget = plan.claims.chunk_by(|a, b| a.budget == b.budget);
-            let claims = by_budget
-                .filter_map(|same| same.iter().filter(|claim| claim.can_refuse()).min_by_key(urgency));
-            self.write_ietf(&claims.collect::<SmallVec<[&Claim; 8]>>(), headers);
+            let mut claims = SmallVec::<[&Claim; 8]>::new();
+            for same in by_budget {
+                let claim = if let [only] = same { Some(only) } else { same.iter().min_by_key(urgency) };
+                claim.filter(|claim| claim.can_refuse()).inspect(|claim| claims.push(claim));
+            }
+            self.write_ietf(&claims, headers);
         }
-        if let Some(claim) = shown().min_by_key(urgency).filter(|_| self.styles.has(HeaderStyles::TRIO)) {
+        if self.styles.has(HeaderStyles::TRIO)
+            && let Some(claim) = shown().min_by_key(urgency)
+        {
             write_triple(&TRIO, claim, 0, headers);
         }
         if self.styles.has(HeaderStyles::X_RATELIMIT) {

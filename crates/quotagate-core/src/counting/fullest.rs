@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 
 use super::Counters;
-use super::store::terms;
+use super::terms::Terms;
 use crate::plan::Claim;
 use crate::policy::{Budget, Policy};
 use crate::subject::Subject;
@@ -29,7 +29,7 @@ impl Counters {
                 let subject = shard.subject(position);
                 for (id, mut counter) in shard.counters(position) {
                     let Some(&budget) = budgets.get(&id) else { continue };
-                    let terms = terms(budget, figure(budget, Subject(subject)), now.steady);
+                    let terms = Terms::of(budget, figure(budget, Subject(subject)), now.steady);
                     let (used, capacity) = (counter.used(&terms), terms.capacity());
                     let share = used as f64 / capacity as f64;
                     // Ties go by subject, so that the order is the same every time.

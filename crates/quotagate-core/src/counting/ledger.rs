@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::Algorithm;
-use super::counter::{Charge, Counter};
-use super::store::{apply, terms};
-use crate::plan::{Claim, Plan};
+use super::charges::Charges;
+use super::counter::Charge;
+use super::terms::Terms;
+use crate::plan::Plan;
 use crate::policy::Policy;
 use crate::time::{Micros, Now};
 
@@ -19,7 +20,7 @@ pub struct Ledger {
 
 #[derive(Default)]
 struct Entry {
-    counter: Counter,
+    charges: Charges,
     /// How far its time is ahead of the clock. When the clock steps back, its time does not.
     lead: Micros,
     /// When it will be empty, if it has to be written.
@@ -41,10 +42,10 @@ impl Ledger {
             let ([VERSION], rest) = state.split_first_chunk()? else { return None };
             let (times, mut rest) = rest.split_first_chunk::<16>()?;
             let [seen, lead] = [0, 1].map(|at| Micros::from_le_bytes(times.as_chunks().0[at]));
-            let counter = Counter::read(&mut rest, 0).filter(|_| rest.is_empty())?;
-            let is_sound = (0..Counter::LATEST).contains(&seen) && (0..Counter::LATEST).contains(&lead);
+            let charges = Charges::read(&mut rest, 0).filter(|_| rest.is_empty())?;
+            let is_sound = (0..Charges::LATEST).contains(&seen) && (0..Charges::LATEST).contains(&lead);
             is_sound.then(|| Entry {
-                counter,
+                charges,
                 lead: lead.max(seen - now),
                 expires: None,
                 has_stepped: seen - now > lead,
@@ -61,30 +62,33 @@ impl Ledger {
     pub fn charge(&mut self, policy: &Policy, plan: &mut Plan, refused: bool) {
         let ids = Self::ids(policy, plan);
         let mut were_refunded = Vec::with_capacity(ids.len());
-        for (claim, id) in plan.claims.iter_mut().zip(&ids) {
+        let mut admitted = !refused;
+        for (claim, id) in plan.claims.iter().zip(&ids) {
             let entry = self.entries.entry(id.clone()).or_default();
-            let terms = terms(policy.budget_of(claim), claim.limit, self.now + entry.lead);
+            let terms = Terms::of(policy.budget_of(claim), claim.limit, self.now + entry.lead);
             were_refunded.push(claim.granted > 0);
             if claim.granted > 0 {
-                entry.counter.refund(Charge { stamp: claim.stamp, amount: claim.granted }, &terms);
+                let charge = Charge { stamp: claim.stamp, amount: claim.granted };
+                entry.charges = entry.charges.counter().refunded(charge, &terms);
             }
-            (claim.capacity, claim.used) = (terms.capacity(), entry.counter.used(&terms));
+            admitted &= !entry.charges.counter().blocks(claim, &terms);
         }
-        let admitted = !refused && !plan.claims.iter().any(Claim::blocks);
         for ((claim, id), was_refunded) in plan.claims.iter_mut().zip(ids).zip(were_refunded) {
             let (entry, budget) = (self.entries.entry(id).or_default(), policy.budget_of(claim));
             let now = Now { steady: self.now + entry.lead, wall: self.now };
+            let mut counter = entry.charges.counter();
             // Whoever holds a stored slot may die, so it is always leased.
             let was_leased = std::mem::replace(&mut claim.leased, true);
-            apply(claim, &mut entry.counter, budget, now, admitted);
+            counter.charge(claim, budget, now, admitted);
             claim.leased = was_leased;
             if claim.granted > 0 || was_refunded || entry.has_stepped {
                 let lasts = match budget.algorithm {
                     Algorithm::Concurrent => budget.window,
-                    _ => entry.counter.time_until(0, &terms(budget, claim.limit, now.steady)),
+                    _ => counter.time_until(0, &Terms::of(budget, claim.limit, now.steady)),
                 };
                 entry.expires = Some(self.now + lasts);
             }
+            entry.charges = counter.charges();
         }
     }
 
@@ -94,7 +98,7 @@ impl Ledger {
             let expires = entry.expires?;
             let mut state = vec![VERSION];
             state.extend([self.now + entry.lead, entry.lead].map(Micros::to_le_bytes).as_flattened());
-            entry.counter.write(&mut state);
+            entry.charges.write(&mut state);
             Some((id, state, expires))
         })
     }

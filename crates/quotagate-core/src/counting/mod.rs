@@ -1,13 +1,17 @@
 //! Exact counters in memory.
 
 mod calendar;
+mod charges;
 mod counter;
 mod fullest;
 mod index;
 mod ledger;
 mod saved;
 mod shard;
+mod slot;
 mod store;
+mod sweep;
+mod terms;
 
 pub use calendar::Calendar;
 pub use ledger::Ledger;
@@ -49,6 +53,7 @@ impl Algorithm {
     }
 
     /// The most that can be spent at once under a limit.
+    #[inline(always)]
     pub fn capacity(&self, limit: u64) -> u64 {
         match self {
             Self::Bucket { burst: Some(burst) } => *burst,
@@ -57,12 +62,12 @@ impl Algorithm {
     }
 
     /// The time that a charge made now carries. It expires one window after that time.
-    #[inline]
+    #[inline(always)]
     fn stamp(&self, window: Micros, now: Now, leased: bool) -> Micros {
         match self {
             Self::Calendar(calendar) => now.steady + calendar.time_left(window, now.wall) - window,
             // Rounded down, so that slots share entries and none outlasts its window.
-            Self::Concurrent if leased => now.steady - now.steady.rem_euclid(counter::cell_width(window)),
+            Self::Concurrent if leased => now.steady - now.steady.rem_euclid(terms::slice_width(window)),
             Self::Concurrent => Self::HELD,
             _ => now.steady,
         }

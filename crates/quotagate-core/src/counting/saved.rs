@@ -10,6 +10,7 @@ use std::io::{self, BufRead, Read, Write};
 
 use foldhash::HashMap;
 
+use super::charges::Charges;
 use super::counter::{Charge, Counter};
 use super::{Algorithm, Counters};
 use crate::time::{Micros, Now};
@@ -33,7 +34,7 @@ impl Counters {
                 for (id, counter) in locked.counters(position).filter(|(id, _)| ids.contains(id)) {
                     bytes.extend(id.to_le_bytes());
                     write_sized(locked.subject(position), &mut bytes);
-                    counter.write(&mut bytes);
+                    counter.charges().write(&mut bytes);
                 }
             }
             drop(locked);
@@ -61,22 +62,22 @@ impl Counters {
         while !bytes.fill_buf().ok()?.is_empty() {
             let id = u32::from_le_bytes(take(bytes)?);
             let subject = read_sized(bytes, text).filter(|subject| subject.len() <= u16::MAX.into())?;
-            let counter = Counter::read(bytes, shift)?;
+            let charges = Charges::read(bytes, shift)?;
             if let Some(&id) = ids.get(&id) {
-                self.put(subject, id, counter, now);
+                self.put(subject, id, &charges.counter(), now);
             }
         }
         Some(())
     }
 }
 
-impl Counter {
+impl Charges {
     /// Some thousands of years, so that sums of stored times cannot overflow.
     pub(super) const LATEST: Micros = 1 << 58;
 
     pub(super) fn write(&self, out: &mut Vec<u8>) {
-        out.extend((self.charges().count() as u32).to_le_bytes());
-        for Charge { stamp, amount } in self.charges() {
+        out.extend((self.iter().len() as u32).to_le_bytes());
+        for Charge { stamp, amount } in self.iter() {
             out.extend([stamp.to_le_bytes(), amount.to_le_bytes()].as_flattened());
         }
     }
@@ -88,7 +89,7 @@ impl Counter {
             let stamp = Micros::from_le_bytes(take(bytes)?).checked_add(shift)?;
             let amount = u64::from_le_bytes(take(bytes)?);
             total = total.saturating_add(amount);
-            ((-Self::LATEST..Self::LATEST).contains(&stamp) && total <= Self::MAX_TOTAL)
+            ((-Self::LATEST..Self::LATEST).contains(&stamp) && total <= Counter::MAX_TOTAL)
                 .then_some(Charge { stamp, amount })
         };
         (0..count).map(charge).collect()

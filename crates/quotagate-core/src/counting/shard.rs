@@ -1,28 +1,27 @@
 //! Rows of counters, packed into one buffer.
 //!
 //! A row is a subject followed by its counters, so a request finds them all in one cache miss, and a
-//! caller who made one request costs 32 bytes. A row that gains a counter moves to the end of the
-//! buffer; a sweep copies the live rows to a new one.
+//! caller who made one request costs 32 bytes. Whatever grows moves to the end of the buffer; a sweep
+//! copies what is live to a new one, where each row's blocks follow it.
 //!
 //! ```text
-//! row:  subject length u16 | counter count u16 | subject, padded to whole cells | counters, sorted by id
-//! counter: budget id u32 | amount u32 | stamp i64      (amount = SPILLED: the stamp indexes `spilled`)
+//! row: subject length u16 | counter count u16 | subject, padded to whole cells | slots, sorted by id
 //! ```
 
 use std::ops::Range;
 
 use siphasher::sip::SipHasher13;
-use slab::Slab;
 
-use super::counter::{Charge, Counter};
+use super::counter::{Cell, Counter};
 use super::index::Index;
+use super::slot;
 
-type Cell = [u8; CELL];
-const CELL: usize = 16;
+const CELL: usize = size_of::<Cell>();
 const HEAD: usize = 4;
-const SPILLED: u32 = u32::MAX;
 /// A row's share of the index.
 const INDEX_BYTES: usize = 8;
+/// A row with no more counters is scanned, and moves to stay beside a new block.
+const SHORT_ROW: usize = 8;
 
 /// A subject, and where its row is if it has one. Valid until the next sweep.
 pub(super) struct Row<'a> {
@@ -45,9 +44,6 @@ pub(super) struct Shard {
     hasher: SipHasher13,
     index: Index,
     cells: Vec<Cell>,
-    /// Counters that do not fit a cell: several charges, or a large amount.
-    spilled: Slab<Counter>,
-    spilled_bytes: usize,
     /// The size at which the next sweep is due.
     pub(super) sweep_at: usize,
     /// The size that it never passes for long.
@@ -64,14 +60,14 @@ impl Shard {
 
     #[inline]
     pub(super) fn bytes(&self) -> usize {
-        self.cells.len() * CELL + self.index.len() * INDEX_BYTES + self.spilled_bytes
+        self.cells.len() * CELL + self.index.len() * INDEX_BYTES
     }
 
     pub(super) fn subjects(&self) -> usize {
         self.index.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, row: &mut Row) {
         row.position = self.index.find(row.hash, |position| self.subject(position) == row.subject);
         if let Some(position) = row.position {
@@ -80,52 +76,69 @@ impl Shard {
         }
     }
 
-    /// Runs `change` on one counter of a row. A counter that stays empty takes no memory.
+    #[inline(always)]
+    pub(super) fn counter(&self, row: &Row, id: u32) -> Counter<'_> {
+        let slots = &self.cells[row.counters.clone()];
+        locate(slots, id).map_or(Counter::default(), |at| slot::read(&slots[at], &self.cells))
+    }
+
+    /// Runs `change` on one counter of a row.
     #[inline(always)]
     pub(super) fn update<R>(&mut self, row: &mut Row, id: u32, change: impl FnOnce(&mut Counter) -> R) -> R {
-        let cells = &mut self.cells[row.counters.clone()];
-        let found = locate(cells, id);
-        let (_, amount, stamp) = found.map_or((id, 0, 0), |at| unpack(&cells[at]));
-        if amount == SPILLED {
-            return self.update_spilled(stamp as usize, change);
-        }
-        let mut counter = Counter::single(Charge { stamp, amount: amount.into() });
+        let found = locate(&self.cells[row.counters.clone()], id).map(|at| row.counters.start + at);
+        let old = found.map_or(Cell::default(), |at| self.cells[at]);
+        let mut counter = slot::read(&old, &self.cells);
+        let older = counter.older.len();
         let result = change(&mut counter);
-        match (found, pack(id, &counter)) {
-            (Ok(at), Some(cell)) => cells[at] = cell,
-            _ => self.store(row, id, found, counter),
-        }
-        result
-    }
-
-    #[inline(never)]
-    fn update_spilled<R>(&mut self, key: usize, change: impl FnOnce(&mut Counter) -> R) -> R {
-        let counter = &mut self.spilled[key];
-        self.spilled_bytes -= counter.heap_bytes();
-        let result = change(counter);
-        self.spilled_bytes += counter.heap_bytes();
-        result
-    }
-
-    /// Stores a counter that is new to its row, or has outgrown its cell.
-    #[inline(never)]
-    fn store(&mut self, row: &mut Row, id: u32, found: Result<usize, usize>, counter: Counter) {
-        if counter.is_empty() {
-            return;
-        }
-        let cell = pack(id, &counter).unwrap_or_else(|| {
-            self.spilled_bytes += size_of::<Counter>() + counter.heap_bytes();
-            cell(id, SPILLED, self.spilled.insert(counter) as i64)
-        });
-        match found {
-            Ok(at) => self.cells[row.counters.start + at] = cell,
-            Err(at) => {
-                let position = self.move_to_end(row);
-                self.cells.insert(row.counters.start + at, cell);
-                row.counters.end += 1;
-                self.cells[position][2..HEAD].copy_from_slice(&(row.counters.len() as u16).to_le_bytes());
+        if let Ok(at) = found {
+            if let Some(block) = slot::block(&old) {
+                if counter.arriving.amount == 0 && counter.older.len() == older {
+                    let newest = counter.newest;
+                    slot::set_newest(&mut self.cells[block..], newest);
+                    return result;
+                }
+            } else if let Some(slot) = slot::alone(id, &counter) {
+                self.cells[at] = slot;
+                return result;
             }
         }
+        // A copy, so that the usual path never has to put the counter in memory.
+        let charges = { counter }.charges();
+        self.put(row, id, &charges.counter());
+        result
+    }
+
+    /// Replaces one counter of a row. One that stays empty takes no memory.
+    #[inline(never)]
+    pub(super) fn put(&mut self, row: &mut Row, id: u32, counter: &Counter) {
+        let at = match locate(&self.cells[row.counters.clone()], id) {
+            Ok(at) => at,
+            Err(_) if counter.total() == 0 => return,
+            Err(at) => self.add_slot(row, at),
+        };
+        let block = slot::block(&self.cells[row.counters.start + at]);
+        if block.is_some_and(|block| slot::overwrite(&mut self.cells[block..], counter)) {
+            return;
+        }
+        let slot = slot::alone(id, counter).unwrap_or_else(|| {
+            if row.counters.len() <= SHORT_ROW {
+                self.move_to_end(row);
+            }
+            slot::append(id, counter, &mut self.cells)
+        });
+        self.cells[row.counters.start + at] = slot;
+    }
+
+    fn add_slot(&mut self, row: &mut Row, at: usize) -> usize {
+        let position = self.move_to_end(row);
+        self.cells.insert(row.counters.start + at, Cell::default());
+        row.counters.end += 1;
+        self.set_slot_count(position, row.counters.len());
+        at
+    }
+
+    fn set_slot_count(&mut self, position: usize, count: usize) {
+        self.cells[position][2..HEAD].copy_from_slice(&(count as u16).to_le_bytes());
     }
 
     /// Makes a row the last one, so that it can grow, and returns its position.
@@ -180,21 +193,21 @@ impl Shard {
         start..start + usize::from(u16::from_le_bytes([head[2], head[3]]))
     }
 
-    /// Copies of a row's counters, with their budgets' ids.
-    pub(super) fn counters(&self, position: u32) -> impl Iterator<Item = (u32, Counter)> {
-        let cells = &self.cells[self.counters_at(position, self.subject(position).len())];
-        cells.iter().map(unpack).map(|(id, amount, stamp)| match amount {
-            SPILLED => (id, self.spilled[stamp as usize].clone()),
-            _ => (id, Counter::single(Charge { stamp, amount: amount.into() })),
-        })
+    fn slots(&self, position: u32) -> Range<usize> {
+        self.counters_at(position, self.subject(position).len())
     }
 
-    /// What a row takes, with its share of the index.
+    /// A row's counters, with their budgets' ids.
+    pub(super) fn counters(&self, position: u32) -> impl Iterator<Item = (u32, Counter<'_>)> {
+        self.cells[self.slots(position)].iter().map(|slot| (slot::id(slot), slot::read(slot, &self.cells)))
+    }
+
+    /// What a row takes, with its blocks and its share of the index.
     pub(super) fn row_bytes(&self, position: u32) -> usize {
-        let cells = self.counters_at(position, self.subject(position).len()).end - position as usize;
-        let spilled = (self.counters(position).filter(|(id, counter)| pack(*id, counter).is_none()))
-            .map(|(_, counter)| size_of::<Counter>() + counter.heap_bytes());
-        cells * CELL + INDEX_BYTES + spilled.sum::<usize>()
+        let slots = self.slots(position);
+        let blocks = self.cells[slots.clone()].iter().filter_map(slot::block);
+        let in_blocks: usize = blocks.map(|at| slot::block_size(&self.cells[at..])).sum();
+        (slots.end - position as usize + in_blocks) * CELL + INDEX_BYTES
     }
 
     /// Rebuilds the shard from the rows at `positions`, with the counters that `keep` accepts.
@@ -205,59 +218,58 @@ impl Shard {
     ) {
         let mut fresh = Self { sweep_at: self.sweep_at, ..Self::new(self.hasher, self.cap) };
         fresh.index = Index::with_room(positions.len());
-        let mut spilled = std::mem::take(&mut self.spilled);
-        fresh.spilled.reserve_exact(spilled.len());
         // Spare room is memory too, so there is no more of it than the cap would let the rows use.
         let room = self.cap.saturating_sub(self.bytes()) / CELL + self.cells.len() / 64;
         fresh.cells.reserve_exact(self.cells.len() + room.min(self.cells.len() / 2));
+        let mut kept = Vec::new();
         for &position in positions {
-            let mut row = Row::of(self.subject(position), &self.hasher);
-            for (id, amount, stamp) in
-                self.cells[self.counters_at(position, row.subject.len())].iter().map(unpack)
-            {
-                let mut counter = match amount {
-                    SPILLED => std::mem::take(&mut spilled[stamp as usize]),
-                    _ => Counter::single(Charge { stamp, amount: amount.into() }),
-                };
-                if keep(row.subject, id, &mut counter) {
-                    let end = row.counters.len();
-                    fresh.store(&mut row, id, Err(end), counter);
+            let subject = self.subject(position);
+            kept.clear();
+            for (id, mut counter) in self.counters(position) {
+                if keep(subject, id, &mut counter) && counter.total() > 0 {
+                    kept.push((id, counter));
                 }
+            }
+            if !kept.is_empty() {
+                fresh.push_row(&self.cells[position as usize..self.slots(position).start], subject, &kept);
             }
         }
         if fresh.subjects() < positions.len() / 2 {
             fresh.grow_index();
-            fresh.spilled.shrink_to_fit();
+        }
+        if fresh.cells.len() < self.cells.len() / 2 {
             fresh.cells.shrink_to(fresh.cells.len() * 3 / 2);
         }
         *self = fresh;
+    }
+
+    fn push_row(&mut self, head: &[Cell], subject: &[u8], counters: &[(u32, Counter)]) {
+        let position = self.cells.len();
+        self.index.set(self.hasher.hash(subject), None, position as u32);
+        self.cells.extend_from_slice(head);
+        self.set_slot_count(position, counters.len());
+        let start = self.cells.len();
+        self.cells.resize(start + counters.len(), Cell::default());
+        for (at, (id, counter)) in (start..).zip(counters) {
+            let slot =
+                slot::alone(*id, counter).unwrap_or_else(|| slot::append(*id, counter, &mut self.cells));
+            self.cells[at] = slot;
+        }
     }
 }
 
 /// Like `binary_search`. A short row is scanned, because the processor can run ahead through a scan.
 #[inline(always)]
-fn locate(cells: &[Cell], id: u32) -> Result<usize, usize> {
-    if cells.len() <= 8
-        && let Some(at) = cells.iter().position(|cell| unpack(cell).0 == id)
+fn locate(slots: &[Cell], id: u32) -> Result<usize, usize> {
+    if slots.len() <= SHORT_ROW
+        && let Some(at) = slots.iter().position(|slot| slot::id(slot) == id)
     {
         return Ok(at);
     }
-    cells.binary_search_by_key(&id, |cell| unpack(cell).0)
+    search(slots, id)
 }
 
-#[inline(always)]
-fn cell(id: u32, amount: u32, stamp: i64) -> Cell {
-    (u128::from(id) | u128::from(amount) << 32 | u128::from(stamp.cast_unsigned()) << 64).to_le_bytes()
-}
-
-#[inline(always)]
-fn unpack(cell: &Cell) -> (u32, u32, i64) {
-    let bits = u128::from_le_bytes(*cell);
-    (bits as u32, (bits >> 32) as u32, (bits >> 64) as i64)
-}
-
-#[inline(always)]
-fn pack(id: u32, counter: &Counter) -> Option<Cell> {
-    let only = counter.as_single().filter(|only| only.amount < SPILLED.into())?;
-    Some(cell(id, only.amount as u32, only.stamp))
+#[inline(never)]
+fn search(slots: &[Cell], id: u32) -> Result<usize, usize> {
+    slots.binary_search_by_key(&id, slot::id)
 }

@@ -10,25 +10,26 @@ use siphasher::sip::SipHasher13;
 use smallvec::SmallVec;
 
 use super::Algorithm;
-use super::counter::{Charge, Counter, Terms};
+use super::counter::{Charge, Counter};
 use super::shard::{Row, Shard};
+use super::terms::Terms;
 use crate::plan::{Claim, Plan};
 use crate::policy::{Budget, Policy};
 use crate::subject::Subject;
 use crate::time::{Micros, Now};
 
-const SHARDS: usize = 256;
+pub(super) const SHARDS: usize = 256;
 /// Sweeping a smaller shard would cost more than it frees.
-const SMALLEST_SWEEP: usize = 1024;
+pub(super) const SMALLEST_SWEEP: usize = 1024;
 
 /// Exact counters under a memory cap, safe to share between threads.
 pub struct Counters {
     hasher: SipHasher13,
     shards: Box<[Mutex<Shard>]>,
-    shard_cap: usize,
-    budgets: RwLock<Known>,
-    next_shard: AtomicUsize,
-    evicted: AtomicU64,
+    pub(super) shard_cap: usize,
+    pub(super) budgets: RwLock<Known>,
+    pub(super) next_shard: AtomicUsize,
+    pub(super) evicted: AtomicU64,
 }
 
 /// How full the counters are.
@@ -44,34 +45,20 @@ pub struct CountersUsage {
 
 /// The budgets in force, by id. Ids are even; the odd one after each marks its logged refusals.
 #[derive(Default)]
-struct Known {
+pub(super) struct Known {
     by_id: HashMap<u32, Budget>,
     next_id: u32,
 }
 
 impl Known {
-    fn terms(&self, id: u32, now: Micros) -> Option<Terms<'_>> {
+    pub(super) fn terms(&self, id: u32, now: Micros) -> Option<Terms<'_>> {
         let budget = self.by_id.get(&(id & !1))?;
-        Some(if id & 1 == 1 { marker_terms(budget, now) } else { terms(budget, budget.lowest_limit(), now) })
+        Some(if id & 1 == 1 {
+            marker_terms(budget, now)
+        } else {
+            Terms::of(budget, budget.lowest_limit(), now)
+        })
     }
-}
-
-pub(super) fn terms(budget: &Budget, limit: u64, now: Micros) -> Terms<'_> {
-    Terms { algorithm: &budget.algorithm, window: budget.window, limit, now }
-}
-
-/// Charges a claim whose `used` has been read, now that the verdict is known.
-#[inline(always)]
-pub(super) fn apply(claim: &mut Claim, counter: &mut Counter, budget: &Budget, now: Now, admitted: bool) {
-    let terms = terms(budget, claim.limit, now.steady);
-    claim.granted = claim.grant(admitted);
-    claim.fits = claim.has_room();
-    if claim.granted > 0 {
-        let stamp = budget.algorithm.stamp(budget.window, now, claim.leased);
-        claim.stamp = counter.add(claim.granted, stamp, &terms);
-        claim.used = claim.used.saturating_add(claim.granted);
-    }
-    claim.reset = counter.time_until(claim.reset_target(admitted), &terms);
 }
 
 fn marker_terms(budget: &Budget, now: Micros) -> Terms<'static> {
@@ -124,20 +111,21 @@ impl Counters {
     /// Like [`Self::charge`], for a request that a counter elsewhere may have `refused`.
     pub fn charge_part(&self, policy: &Policy, plan: &mut Plan, now: Now, refused: bool) {
         self.with_rows(plan, now, |claims, mut rows| {
-            for claim in &mut *claims {
+            let mut admitted = !refused;
+            for claim in &*claims {
                 let budget = policy.budget_of(claim);
-                let terms = terms(budget, claim.limit, now.steady);
-                claim.capacity = terms.capacity();
-                claim.used = rows.update(claim.subject, budget.id, |counter| counter.used(&terms));
+                let (shard, row) = rows.of(claim);
+                admitted &=
+                    !shard.counter(row, budget.id).blocks(claim, &Terms::of(budget, claim.limit, now.steady));
             }
-            let admitted = !refused && !claims.iter().any(Claim::blocks);
             for claim in claims {
                 let budget = policy.budget_of(claim);
-                rows.update(
-                    claim.subject,
+                let (shard, row) = rows.of(claim);
+                shard.update(
+                    row,
                     budget.id,
                     #[inline(always)]
-                    |counter| apply(claim, counter, budget, now, admitted),
+                    |counter| counter.charge(claim, budget, now, admitted),
                 );
             }
         });
@@ -150,7 +138,8 @@ impl Counters {
                 let budget = policy.budget_of(claim);
                 if matches!(budget.algorithm, Algorithm::Fixed | Algorithm::Calendar(_)) {
                     claim.stamp = now.steady + claim.reset - budget.window;
-                    rows.update(claim.subject, budget.id, |counter| counter.start_by(claim.stamp));
+                    let (shard, row) = rows.of(claim);
+                    shard.update(row, budget.id, |counter| counter.start_by(claim.stamp));
                 }
             }
         });
@@ -162,8 +151,11 @@ impl Counters {
             for claim in claims.iter_mut().filter(|claim| claim.granted > 0 && chosen(claim)) {
                 let budget = policy.budget_of(claim);
                 let charge = Charge { stamp: claim.stamp, amount: std::mem::take(&mut claim.granted) };
-                let terms = terms(budget, claim.limit, now.steady);
-                rows.update(claim.subject, budget.id, |counter| counter.refund(charge, &terms));
+                let (shard, row) = rows.of(claim);
+                let left = shard
+                    .counter(row, budget.id)
+                    .refunded(charge, &Terms::of(budget, claim.limit, now.steady));
+                shard.put(row, budget.id, &left.counter());
             }
         });
     }
@@ -184,14 +176,6 @@ impl Counters {
         });
         self.sweep_if_due(&mut shard, now);
         first
-    }
-
-    /// Frees the expired counters in the next 1/32 of the table. A table that grows sweeps itself;
-    /// calling this every second also shrinks one that has gone quiet.
-    pub fn sweep_some(&self, now: Now) {
-        for _ in 0..SHARDS / 32 {
-            self.sweep(&mut self.shards[self.next_shard.fetch_add(1, Relaxed) % SHARDS].lock(), now);
-        }
     }
 
     /// Clears the counters of every subject that `chosen` accepts, but for slots of requests in flight.
@@ -239,11 +223,11 @@ impl Counters {
     }
 
     /// Replaces one counter.
-    pub(super) fn put(&self, subject: &[u8], id: u32, counter: Counter, now: Now) {
+    pub(super) fn put(&self, subject: &[u8], id: u32, counter: &Counter, now: Now) {
         let mut row = Row::of(subject, &self.hasher);
         let mut shard = self.shards[shard_of(&row)].lock();
         shard.find(&mut row);
-        shard.update(&mut row, id, |old| *old = counter);
+        shard.put(&mut row, id, counter);
         self.sweep_if_due(&mut shard, now);
     }
 
@@ -251,15 +235,19 @@ impl Counters {
     #[inline(always)]
     fn with_rows(&self, plan: &mut Plan, now: Now, work: impl FnOnce(&mut [Claim], Locked)) {
         let (claims, mut subjects) = plan.split();
+        let Some(first) = subjects.next() else { return };
+        let second = subjects.next();
         let (mut one_row, mut one_shard, mut rows, mut shards);
-        let locked = if subjects.len() == 1 {
-            one_row = [(Row::of(subjects.next().unwrap_or_default(), &self.hasher), 0)];
+        let locked = if second.is_none() {
+            one_row = [(Row::of(first, &self.hasher), 0)];
             one_shard = [self.shards[shard_of(&one_row[0].0)].lock()];
             one_shard[0].find(&mut one_row[0].0);
             Locked { rows: &mut one_row, shards: &mut one_shard }
         } else {
             (rows, shards) = (SmallVec::<[_; 4]>::new(), SmallVec::<[_; 4]>::new());
-            subjects.for_each(|subject| rows.push((Row::of(subject, &self.hasher), 0)));
+            for subject in [first].into_iter().chain(second).chain(subjects) {
+                rows.push((Row::of(subject, &self.hasher), 0));
+            }
             // Locks are taken in ascending order, so that two plans cannot deadlock.
             let mut lowest = 0;
             while let Some(next) =
@@ -280,46 +268,6 @@ impl Counters {
             self.sweep_if_due(shard, now);
         }
     }
-
-    #[inline]
-    fn sweep_if_due(&self, shard: &mut Shard, now: Now) {
-        if shard.bytes() > shard.sweep_at {
-            self.sweep(shard, now);
-        }
-    }
-
-    #[cold]
-    fn sweep(&self, shard: &mut Shard, now: Now) {
-        let known = self.budgets.read();
-        let used = |id, counter: &mut Counter| match known.terms(id, now.steady) {
-            Some(terms) => counter.used(&terms) as f32 / terms.capacity() as f32,
-            None => 0.0,
-        };
-        shard.rebuild(&shard.positions(), |_, id, counter| used(id, counter) > 0.0);
-
-        // Freeing a quarter at a time keeps the cost of each new subject constant.
-        let mut excess = shard.bytes().saturating_sub(self.shard_cap / 4 * 3);
-        if excess > 0 {
-            let mut positions = shard.positions();
-            positions.sort_by_cached_key(|&position| {
-                let shares = shard.counters(position).map(|(id, mut counter)| used(id, &mut counter));
-                let share = shares.fold(0.0, f32::max);
-                (share >= 1.0, !Subject(shard.subject(position)).is_anonymous(), share.to_bits())
-            });
-            positions.retain(|&position| {
-                let keep = excess == 0;
-                if !keep {
-                    excess = excess.saturating_sub(shard.row_bytes(position));
-                    let counters = shard.counters(position).filter(|(id, _)| id & 1 == 0).count();
-                    self.evicted.fetch_add(counters as u64, Relaxed);
-                }
-                keep
-            });
-            positions.sort_unstable();
-            shard.rebuild(&positions, |_, _, _| true);
-        }
-        shard.sweep_at = (shard.bytes() * 3 / 2).clamp(SMALLEST_SWEEP, self.shard_cap);
-    }
 }
 
 /// Uses bits that the shard's own index does not.
@@ -333,10 +281,10 @@ struct Locked<'a, 'b> {
     shards: &'a mut [MutexGuard<'b, Shard>],
 }
 
-impl Locked<'_, '_> {
+impl<'b> Locked<'_, 'b> {
     #[inline(always)]
-    fn update<R>(&mut self, subject: u32, id: u32, change: impl FnOnce(&mut Counter) -> R) -> R {
-        let (row, guard) = &mut self.rows[subject as usize];
-        self.shards[*guard].update(row, id, change)
+    fn of(&mut self, claim: &Claim) -> (&mut Shard, &mut Row<'b>) {
+        let (row, guard) = &mut self.rows[claim.subject as usize];
+        (&mut self.shards[*guard], row)
     }
 }

@@ -20,7 +20,8 @@ pub(crate) struct Conditions {
 }
 
 impl Conditions {
-    pub(super) fn is_empty(&self) -> bool {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
         self.hosts.is_empty()
             && self.addresses.is_empty()
             && self.except_addresses.is_empty()
@@ -28,7 +29,12 @@ impl Conditions {
     }
 
     /// Whether they hold under any reading of the request.
+    #[inline]
     pub(super) fn hold(&self, facts: &Facts) -> bool {
+        self.is_empty() || self.are_met(facts)
+    }
+
+    fn are_met(&self, facts: &Facts) -> bool {
         let within = |networks: &[IpNet], address: IpAddr| networks.iter().any(|net| net.contains(&address));
         // A request of unknown origin escapes no budget.
         let from_there = facts.address.map(|address| address.to_canonical()).is_none_or(|address| {

@@ -43,7 +43,7 @@ impl<'a> Facts<'a> {
         // With an override, the upstream would run another method for a caller who has not signed in.
         self.method == "OPTIONS"
             && self.headers.is_some_and(asks)
-            && super::Readings::of(self).methods.each().count() == 1
+            && super::readings::Readings::of(self).methods.each().count() == 1
     }
 
     /// The decoded values of a query parameter, under every spelling that some framework takes for its

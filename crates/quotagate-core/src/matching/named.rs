@@ -13,19 +13,19 @@ impl Policy {
         let mut matched = if question.is_request { self.classify(facts) } else { no_request() };
         if let Some(item) = question.item {
             matched.items = [item.into()].into();
-            matched.hits.iter_mut().for_each(|hit| hit.item = Some(0));
+            matched.hits.to_mut().iter_mut().for_each(|hit| hit.item = Some(0));
         }
         if !question.budgets.is_empty() {
             if std::mem::take(&mut matched.exempt) {
-                matched.hits.clear();
+                matched.hits.to_mut().clear();
                 matched.readings = 0;
             }
             for &budget in question.budgets {
                 if matched.hits.iter().all(|hit| hit.budget != budget) {
-                    matched.hits.push(Hit { item: Some(0), ..Hit::everywhere(budget) });
+                    matched.hits.to_mut().push(Hit { item: Some(0), ..Hit::everywhere(budget) });
                 }
             }
-            matched.hits.sort_by_key(|hit| hit.budget);
+            matched.hits.to_mut().sort_by_key(|hit| hit.budget);
         }
         matched
     }

@@ -49,7 +49,7 @@ pub struct RouteOutline<'a> {
 /// How a request stands to one budget or route.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Finding<'a> {
-    /// The pattern that matches, or that only the method keeps from matching.
+    /// The pattern that matches, or nearly does.
     pub pattern: Option<&'a str>,
     /// Whether it takes another reading of the request to match that pattern.
     pub other_reading: bool,
@@ -64,6 +64,8 @@ pub struct Finding<'a> {
 pub enum Miss {
     /// No pattern has this path.
     Path,
+    /// A pattern that ends in `/`, as a prefix would, has only the start of the path.
+    Longer,
     /// A pattern has the path, for other methods.
     Method,
     /// An `except` matches as sent.
@@ -159,6 +161,15 @@ impl Policy {
             self.matcher.trie.search(path, &mut |id| ids.push(id));
         }
         ids.sort_unstable();
+        let mut starts = Vec::new();
+        for path in readings.paths.iter().take(1) {
+            (0..path.len())
+                .for_each(|length| self.matcher.trie.search(&path[..length], &mut |id| starts.push(id)));
+        }
+        let meant_as_prefix = |owner| {
+            let mut entries = starts.iter().map(|&id| &self.matcher.entries[id as usize]);
+            entries.find(|entry| entry.owner == owner && !entry.relaxes && entry.text().ends_with('/'))
+        };
         let as_sent = |entry: &Entry| {
             entry.pattern.methods.intersects(Methods::of(facts.method))
                 && entry.pattern.matches_as_sent(facts.path)
@@ -172,14 +183,16 @@ impl Policy {
         };
         let finding = |(scope, owner): (&Scope, Owner)| {
             let (entry, except) = (closest(owner, false), closest(owner, true).filter(takes_method));
+            let prefix = meant_as_prefix(owner);
             let miss = match entry {
+                None if prefix.is_some() => Some(Miss::Longer),
                 None if scope.patterns.is_some() => Some(Miss::Path),
                 Some(entry) if !takes_method(&entry) => Some(Miss::Method),
                 _ if !readings.disguised && except.is_some_and(as_sent) => Some(Miss::Except),
                 _ => scope.unmet_condition(facts),
             };
             Finding {
-                pattern: entry.map(Entry::text),
+                pattern: entry.or(prefix).map(Entry::text),
                 other_reading: entry.filter(takes_method).is_some_and(|entry| !as_sent(entry)),
                 except: except.map(Entry::text),
                 miss,

@@ -102,10 +102,14 @@ impl<'a> Readings<'a> {
                 }
             }
         }
-        for (_, method) in
-            form_urlencoded::parse(facts.query.as_bytes()).filter(|(name, _)| name == "_method")
-        {
-            readings.add_methods(&method);
+        // Decoding a query is slow, and `_method` can start in only two ways.
+        for pair in facts.query.as_bytes().split(|&byte| byte == b'&') {
+            if let [b'_' | b'%', ..] = pair
+                && let Some((name, method)) = form_urlencoded::parse(pair).next()
+                && name == "_method"
+            {
+                readings.add_methods(&method);
+            }
         }
         readings
     }
@@ -117,14 +121,9 @@ impl<'a> Readings<'a> {
 
     #[inline]
     fn add_path(&mut self, path: &'a str) {
-        let is_plain = !path.bytes().any(|byte| matches!(byte, b'%' | b';' | b'\\' | b'#'));
-        if is_plain && !(path.contains('.') && path.split('/').any(is_dot)) {
-            self.paths.push(Segments::new());
-            let Some(segments) = self.paths.last_mut() else { return };
-            for segment in path.split('/').filter(|segment| !segment.is_empty()) {
-                segments.push(segment.into());
-            }
-        } else {
+        self.paths.push(Segments::new());
+        if self.paths.last_mut().and_then(|segments| split_plain(path, segments)).is_none() {
+            self.paths.pop();
             self.add_odd_path(path);
         }
     }
@@ -163,6 +162,24 @@ impl<'a> Readings<'a> {
             }
         }
     }
+}
+
+/// Splits a path that has only one reading.
+#[inline]
+fn split_plain<'a>(path: &'a str, segments: &mut Segments<'a>) -> Option<()> {
+    let mut start = 0;
+    for (at, byte) in path.bytes().chain([b'/']).enumerate() {
+        match byte {
+            b'%' | b';' | b'\\' | b'#' => return None,
+            b'/' => match path.get(std::mem::replace(&mut start, at + 1)..at)? {
+                "" => {}
+                segment if is_dot(segment) => return None,
+                segment => segments.push(segment.into()),
+            },
+            _ => {}
+        }
+    }
+    Some(())
 }
 
 fn decode(text: &str) -> String {

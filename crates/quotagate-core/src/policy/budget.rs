@@ -184,10 +184,18 @@ impl Budget {
     }
 
     /// Whether it limits the rate of the requests that it matches, so that the default budget need not.
+    #[inline]
     pub fn covers(&self) -> bool {
         self.when_spent == WhenSpent::Refuse
             && !matches!(self.count, Count::Failures(_))
             && !matches!(self.algorithm, Algorithm::Concurrent)
+    }
+
+    /// Whether it covers every request of such callers, so that they never meet the default budget.
+    pub fn covers_all_of(&self, callers: Who) -> bool {
+        let Scope { patterns, except, conditions } = &self.scope;
+        let is_everywhere = patterns.is_none() && except.is_empty() && conditions.is_empty();
+        self.covers() && is_everywhere && self.who.is_none_or(|who| who == callers)
     }
 
     /// The array whose rows it counts, if that is its cost.
@@ -200,7 +208,7 @@ impl Budget {
     }
 
     /// A caller's figure.
-    #[inline]
+    #[inline(always)]
     pub fn limit_for(&self, caller: Option<&dyn Caller>) -> u64 {
         let negotiated = caller.and_then(|caller| caller.negotiated_limit(&self.name));
         let by_role = || {

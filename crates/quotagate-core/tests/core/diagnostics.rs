@@ -48,6 +48,8 @@ fn what_would_be_misread_is_an_error_with_a_fix() {
         ("match = \"/{*rest}/a\"", "follows `{*rest}`"),
         ("match = \"/{id}.json\"", "whole segment"),
         ("match = \"/a, /b\"", "as a list"),
+        ("per = \"ip\"", "did you mean `address`"),
+        ("[[route]]\ntimeout = 60000", "for milliseconds, \"60000ms\""),
         ("per = \"item\"", "no request has an item"),
         ("per = \"item\"\nmatch = [\"/{item}\", \"/b\"]", "\"/b\" has no `{item}`"),
         ("per = \"endpoint\"", "no `match`"),

@@ -4,7 +4,7 @@ mod answers;
 mod audience;
 mod limits;
 
-use quotagate_core::{Budget, Policy, WhenSpent};
+use quotagate_core::{Budget, Policy, WhenSpent, Who};
 
 /// The page in Markdown. It leaves out what only the operator should know: shadow budgets, exemptions,
 /// networks, and where identities come from.
@@ -27,13 +27,9 @@ fn published(policy: &Policy) -> Vec<&Budget> {
     let Some((default, named)) = policy.budgets().split_last() else { return Vec::new() };
     let is_public =
         |budget: &&Budget| budget.when_spent != WhenSpent::Shadow && budget.reach().addresses.is_empty();
-    let covers_everything = |budget: &&Budget| {
-        let reach = budget.reach();
-        let narrowed = !reach.except.is_empty() || !reach.hosts.is_empty() || reach.query_span.is_some();
-        budget.covers() && budget.who.is_none() && reach.patterns.is_none() && !narrowed
-    };
     let mut budgets: Vec<&Budget> = named.iter().filter(is_public).collect();
-    if !budgets.iter().any(covers_everything) {
+    let are_covered = |callers| budgets.iter().any(|budget| budget.covers_all_of(callers));
+    if !(are_covered(Who::Anonymous) && are_covered(Who::SignedIn)) {
         budgets.push(default);
     }
     budgets

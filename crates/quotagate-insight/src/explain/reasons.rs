@@ -11,6 +11,12 @@ pub(super) fn why(reach: &Reach, finding: &Finding, facts: &Facts) -> String {
     let span = query_span(reach);
     match finding.miss {
         Some(Miss::Path) => "No pattern has this path.".to_owned(),
+        Some(Miss::Longer) => {
+            format!(
+                "{} is one path, not a prefix. To cover those under it, add `{{*rest}}`.",
+                pattern.unwrap_or_default()
+            )
+        }
         Some(Miss::Method) => format!("{} has this path, but not this method.", pattern.unwrap_or_default()),
         Some(Miss::Except) => format!("Its `except` {} leaves the request out.", except.unwrap_or_default()),
         Some(Miss::Host) => format!("It is only for the host {hosts}."),

@@ -12,6 +12,14 @@ fn about(request: &str) -> Question<'_> {
 }
 
 #[test]
+fn a_pattern_that_looks_like_a_prefix_is_a_near_miss() {
+    let text = budget("api", 5, "match = \"/api/\"") + &budget("user", 5, "match = \"/api\"");
+    let answer = ask(&text, about("/api/items"));
+    assert_eq!(column(&answer["near_misses"], "name"), json!(["budget api"]));
+    assert_text(&answer["near_misses"].to_string(), &["`/api/` is one path", "{*rest}"], &[]);
+}
+
+#[test]
 fn an_except_holds_only_as_sent() {
     let text = budget("pdf", 5, "match = [\"/{type}/pdf\"]\nexcept = [\"GET /files/pdf\"]");
     let sent = ask(&text, about("get /files/pdf"));

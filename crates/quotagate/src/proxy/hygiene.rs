@@ -44,9 +44,19 @@ fn has_token(headers: &HeaderMap, name: HeaderName, token: &str) -> bool {
     tokens(headers.get_all(name)).any(|item| item.eq_ignore_ascii_case(token.as_bytes()))
 }
 
-fn is_hop_by_hop(name: &str) -> bool {
-    matches!(name, "connection" | "keep-alive" | "proxy-connection" | "te" | "transfer-encoding" | "upgrade")
-        || matches!(name, "proxy-authenticate" | "proxy-authorization" | "http2-settings")
+fn is_hop_by_hop(name: &HeaderName) -> bool {
+    matches!(
+        name.as_str(),
+        "connection"
+            | "keep-alive"
+            | "proxy-connection"
+            | "te"
+            | "transfer-encoding"
+            | "upgrade"
+            | "proxy-authenticate"
+            | "proxy-authorization"
+            | "http2-settings"
+    )
 }
 
 /// Whether an upstream could take this field for a proxy's word about the client.
@@ -58,17 +68,20 @@ pub(super) fn is_forwarding_field(name: &str) -> bool {
 
 /// Removes the hop-by-hop fields, those that `Connection` names, and those that `also` picks.
 fn strip(headers: &mut HeaderMap, also: impl Fn(&str) -> bool) {
-    let unwanted = |name: &&HeaderName| is_hop_by_hop(name.as_str()) || also(name.as_str());
-    let mut names: SmallVec<[HeaderName; 4]> = headers.keys().filter(unwanted).cloned().collect();
-    if names.contains(&CONNECTION) {
-        let named =
-            tokens(headers.get_all(CONNECTION)).filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
-        // Naming these away would change the framing, or hide the client.
-        let removable =
-            |name: &HeaderName| name != HOST && name != CONTENT_LENGTH && !is_forwarding_field(name.as_str());
-        names.extend(named.filter_map(|name| HeaderName::from_bytes(name).ok()).filter(removable));
+    let mut names = SmallVec::<[HeaderName; 4]>::new();
+    for (name, value) in headers.iter().filter(|(name, _)| is_hop_by_hop(name) || also(name.as_str())) {
+        names.push(name.clone());
+        if name == CONNECTION && value != "keep-alive" {
+            // Naming these away would change the framing, or hide the client.
+            let removable = |name: &HeaderName| {
+                name != HOST && name != CONTENT_LENGTH && !is_forwarding_field(name.as_str())
+            };
+            names.extend(
+                tokens([value]).filter_map(|name| HeaderName::from_bytes(name).ok()).filter(removable),
+            );
+        }
     }
-    for name in names {
+    for name in &names {
         headers.remove(name);
     }
 }
@@ -90,7 +103,7 @@ pub(super) fn clean_request<B>(request: &mut Request<B>, sender: &Sender) -> Res
         let usual = || name.bytes().all(|byte| byte == b'-' || byte.is_ascii_alphanumeric());
         name == EXPECT || (is_forwarding_field(name) && name != FORWARDED_FOR && !(sender.trusted && usual()))
     };
-    if headers.keys().any(|name| is_hop_by_hop(name.as_str()) || unwanted(name.as_str())) {
+    if headers.keys().any(|name| is_hop_by_hop(name) || unwanted(name.as_str())) {
         if version == Version::HTTP_11 && has_token(headers, CONNECTION, "upgrade") {
             // Any other protocol, such as h2c, could carry requests that are never counted.
             wishes.websocket = has_token(headers, UPGRADE, "websocket");

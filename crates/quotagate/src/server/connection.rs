@@ -53,7 +53,8 @@ impl<H: Handler> Port<H> {
         let client = Arc::new(self.handler.connected(peer.to_canonical()));
         let service = service_fn(|request| {
             let in_flight = activity.begin(&request);
-            H::call(Arc::clone(&client), request)
+            // hyper would copy the future itself several times, and keep room for it while idle.
+            Box::pin(H::call(Arc::clone(&client), request))
                 .map(|response| Ok::<_, Infallible>(response.map(|body| in_flight.with_body(body))))
         });
         if is_http2 {

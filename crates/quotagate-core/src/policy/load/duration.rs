@@ -39,11 +39,17 @@ impl Length {
     }
 }
 
+/// Other limiters take a bare number, some as seconds and some as milliseconds.
+pub(super) fn lacks_unit(number: &str) -> Fault {
+    let fix = format!("for seconds, write \"{number}s\"; for milliseconds, \"{number}ms\"");
+    Fault::new(format!("{number} has no unit"), fix)
+}
+
 pub(super) fn parse_length(text: &str) -> Result<Length, Fault> {
     let text = text.trim();
     let fault = |what: &str, fix: &str| Fault::new(format!("{text:?} {what}"), fix);
     if text.parse::<f64>().is_ok() {
-        return Err(fault("has no unit", &format!("for seconds, write \"{text}s\"")));
+        return Err(lacks_unit(text));
     }
     if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
         return Err(fault(

@@ -130,8 +130,8 @@ fn header_styles(node: &Node) -> HeaderStyles {
 }
 
 fn ipv6_prefix(node: &Node) -> Option<u8> {
-    match node.figure()? {
-        length @ 16..=128 => Some(length as u8),
+    match *node.value {
+        tree::Value::Integer(length @ 16..=128) => Some(length as u8),
         _ => node.fail("this is not a prefix length from 16 to 128", "a home or an office usually has a /56"),
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use toml::Spanned;
 
-use super::duration::parse_length;
+use super::duration::{lacks_unit, parse_length};
 use super::report::{Fault, Report};
 use super::tree::Value;
 use super::vocabulary::Key;
@@ -106,9 +106,7 @@ impl<'a> Node<'a> {
 
     pub(super) fn duration_text(&self) -> Option<&'a str> {
         match self.value {
-            Value::Integer(number) => {
-                self.fail(format!("{number} has no unit"), format!("for seconds, write \"{number}s\""))
-            }
+            Value::Integer(number) => self.check(Err(lacks_unit(&number.to_string()))),
             _ => self.text(),
         }
     }
@@ -226,6 +224,7 @@ impl<'a> Table<'a> {
 /// The likeliest of the names that were expected, or else the first few of them.
 pub fn suggest<'a>(given: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
     let given: String = given.to_ascii_lowercase().chars().take(64).collect();
+    let given = if given == "ip" { "address".to_owned() } else { given };
     let likeness = |name: &str| strsim::normalized_damerau_levenshtein(&given, &name.to_ascii_lowercase());
     match known.clone().map(|name| (likeness(name), name)).max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((0.6.., name)) => format!("did you mean `{name}`?"),

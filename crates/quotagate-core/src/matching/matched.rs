@@ -1,0 +1,94 @@
+//! What a request has met.
+
+use std::borrow::Cow;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use crate::policy::{Auth, Route};
+
+/// A budget that a request meets.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Hit {
+    pub(crate) budget: u32,
+    pub(super) entry: Option<u32>,
+    pub(super) item: Option<u16>,
+    /// The reading that matched; `None` is all of them.
+    pub(super) reading: Option<u16>,
+}
+
+impl Hit {
+    pub(crate) fn everywhere(budget: u32) -> Self {
+        Self { budget, entry: None, item: None, reading: None }
+    }
+
+    #[inline]
+    pub(crate) fn holds_for_all(&self, readings: u16) -> bool {
+        self.reading.is_none() || readings == 1
+    }
+
+    pub(crate) fn holds_for(&self, reading: u16) -> bool {
+        self.reading.is_none_or(|own| own == reading)
+    }
+}
+
+/// What a policy says about a request, before anyone knows who sent it.
+#[derive(Debug, Default)]
+pub struct Matched<'a> {
+    /// Whether it is not counted.
+    pub exempt: bool,
+    /// Whether it is a CORS preflight.
+    pub preflight: bool,
+    /// The routes that apply, in the policy's order.
+    pub(crate) routes: SmallVec<[(&'a Route, bool); 2]>,
+    /// The `{item}` under each reading: nearly always one at most.
+    pub items: SmallVec<[Cow<'a, str>; 1]>,
+    /// The path with its `{secret}` segments blanked, if it has any.
+    pub blanked_path: Option<String>,
+    pub(crate) hits: Cow<'a, [Hit]>,
+    pub(crate) readings: u16,
+    /// Whether it has a dot segment, an encoded slash or an override.
+    pub(crate) disguised: bool,
+    pub(crate) address: Option<IpAddr>,
+}
+
+impl<'a> Matched<'a> {
+    /// How long the upstream may take to start its answer.
+    pub fn timeout(&self) -> Duration {
+        self.routes.iter().find_map(|(route, _)| route.timeout).unwrap_or(Route::DEFAULT_TIMEOUT)
+    }
+
+    /// The scopes that the caller needs.
+    pub fn scopes(&self) -> impl Iterator<Item = &'a str> {
+        self.routes.iter().flat_map(|(route, _)| &route.scopes).map(String::as_str)
+    }
+
+    /// The sign-in that the request needs. The first route that matches as sent decides, but one before
+    /// it that matches another reading can still ask for more.
+    pub fn auth(&self) -> Auth {
+        let mut strictest = self.scopes().next().map(|_| Auth::Required);
+        for (route, as_sent) in &self.routes {
+            if let Some(auth) = route.auth.filter(|&auth| *as_sent || auth >= Auth::Required) {
+                strictest = strictest.max(Some(auth));
+                if *as_sent {
+                    break;
+                }
+            }
+        }
+        strictest.unwrap_or(Auth::Optional)
+    }
+
+    /// The item whose counter a hit is on: `42.json` is item `42` in another format.
+    pub(crate) fn counted_item(&self, hit: &Hit) -> &str {
+        let item = hit.item.and_then(|at| self.items.get(usize::from(at))).map_or("", |item| item);
+        item.strip_suffix(".json").or_else(|| item.strip_suffix(".xml")).unwrap_or(item)
+    }
+
+    pub(super) fn note_item(&mut self, item: Cow<'a, str>) -> u16 {
+        self.items.iter().position(|known| *known == item).unwrap_or_else(|| {
+            self.items.push(item);
+            self.items.len() - 1
+        }) as u16
+    }
+}
