@@ -19,7 +19,7 @@ impl Charges {
         Counter { newest: Charge::from_cell(newest), older, older_total, arriving: Charge::default() }
     }
 
-    pub(super) fn iter(&self) -> impl ExactSizeIterator<Item = Charge> {
+    fn iter(&self) -> impl Iterator<Item = Charge> {
         self.0.iter().map(Charge::from_cell)
     }
 }

@@ -98,7 +98,7 @@ impl Ledger {
             let expires = entry.expires?;
             let mut state = vec![VERSION];
             state.extend([self.now + entry.lead, entry.lead].map(Micros::to_le_bytes).as_flattened());
-            entry.charges.write(&mut state);
+            entry.charges.counter().write(&mut state);
             Some((id, state, expires))
         })
     }

@@ -34,7 +34,7 @@ impl Counters {
                 for (id, counter) in locked.counters(position).filter(|(id, _)| ids.contains(id)) {
                     bytes.extend(id.to_le_bytes());
                     write_sized(locked.subject(position), &mut bytes);
-                    counter.charges().write(&mut bytes);
+                    counter.write(&mut bytes);
                 }
             }
             drop(locked);
@@ -71,16 +71,20 @@ impl Counters {
     }
 }
 
+impl Counter<'_> {
+    /// It must be as it was stored, with no charge arriving.
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        let newest = (self.newest.amount > 0).then(|| self.newest.to_cell());
+        out.extend_from_slice(&((self.older.len() + newest.iter().len()) as u32).to_le_bytes());
+        for cell in self.older.iter().chain(&newest) {
+            out.extend_from_slice(cell);
+        }
+    }
+}
+
 impl Charges {
     /// Some thousands of years, so that sums of stored times cannot overflow.
     pub(super) const LATEST: Micros = 1 << 58;
-
-    pub(super) fn write(&self, out: &mut Vec<u8>) {
-        out.extend((self.iter().len() as u32).to_le_bytes());
-        for Charge { stamp, amount } in self.iter() {
-            out.extend([stamp.to_le_bytes(), amount.to_le_bytes()].as_flattened());
-        }
-    }
 
     /// Reads one from the start of `bytes`, with its stamps moved by `shift`.
     pub(super) fn read(bytes: &mut impl Read, shift: Micros) -> Option<Self> {

@@ -14,6 +14,7 @@ use crate::time::{Micros, SECOND};
 pub(crate) struct Conditions {
     /// In lower case. One that starts with a dot stands for its subdomains.
     pub(crate) hosts: Vec<String>,
+    /// Both lists are in order, and no network in one holds another.
     pub(crate) addresses: Vec<IpNet>,
     pub(crate) except_addresses: Vec<IpNet>,
     pub(crate) query_span: Option<QuerySpan>,
@@ -35,7 +36,10 @@ impl Conditions {
     }
 
     fn are_met(&self, facts: &Facts) -> bool {
-        let within = |networks: &[IpNet], address: IpAddr| networks.iter().any(|net| net.contains(&address));
+        let within = |networks: &[IpNet], address: IpAddr| {
+            let before = &networks[..networks.partition_point(|network| network.network() <= address)];
+            before.last().is_some_and(|network| network.contains(&address))
+        };
         // A request of unknown origin escapes no budget.
         let from_there = facts.address.map(|address| address.to_canonical()).is_none_or(|address| {
             (self.addresses.is_empty() || within(&self.addresses, address))

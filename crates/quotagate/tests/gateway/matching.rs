@@ -112,12 +112,12 @@ async fn hosts_narrow_a_budget_in_any_spelling_and_protocol() {
 
 #[tokio::test]
 async fn networks_narrow_a_budget() {
-    let keys = "addresses = [\"203.0.113.0/24\", \"2001:db8::/32\"]\nexcept_addresses = [\"203.0.113.9\"]";
+    let keys = "addresses = [\"2001:db8::/32\", \"203.0.113.0/31\", \"203.0.113.7/24\", \"192.0.2.1\"]\nexcept_addresses = [\"203.0.113.9\"]";
     let (gateway, _upstream) = serve_behind_proxy(&budget("api", 99, keys)).await;
-    for address in ["203.0.113.1", "::ffff:203.0.113.2", "2001:db8::1"] {
+    for address in ["203.0.113.1", "::ffff:203.0.113.2", "2001:db8::1", "192.0.2.1"] {
         assert_eq!(gateway.get("/").caller(address).await.budgets(), ["api"], "{address}");
     }
-    for address in ["203.0.113.9", "198.51.100.1"] {
+    for address in ["203.0.113.9", "198.51.100.1", "192.0.2.0", "2001:db9::"] {
         assert_eq!(gateway.get("/").caller(address).await.budgets(), ["default"], "{address}");
     }
 }

@@ -60,11 +60,11 @@ fn host(node: &Node) -> Option<String> {
 
 fn networks(items: &[Node]) -> Vec<IpNet> {
     let fault = |what| Fault::new(what, "give each network as an item of its own");
-    items
-        .iter()
-        .filter_map(|item| item.check(parse_networks(item.text()?).map_err(fault)))
-        .flatten()
-        .collect()
+    let listed = items.iter().filter_map(|item| item.check(parse_networks(item.text()?).map_err(fault)));
+    let mut networks: Vec<IpNet> = listed.flatten().collect();
+    networks.sort_by_key(|network| (network.network(), network.prefix_len()));
+    networks.dedup_by(|later, earlier| earlier.contains(&*later));
+    networks
 }
 
 fn query_span(node: &Node) -> Option<QuerySpan> {
