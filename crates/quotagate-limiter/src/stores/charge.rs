@@ -61,7 +61,20 @@ impl Stores {
                 || claim.cost > claim.capacity
                 || self.home(policy.budget_of(claim)).is_none()
         });
-        let is_asked = |_, claim: &Claim| !is_settled || claim.granted > 0;
+        // A store that has not spoken lately may know of a longer wait, such as a durable budget's.
+        let is_unheard = |at: usize, claim: &Claim| {
+            let budget = policy.budget_of(claim);
+            let is_up = || self.home(budget).is_some_and(|link| link.is_up(plan.subject(claim).0));
+            recalled[at].is_none() && claim.can_refuse() && !budget.holds_slot() && is_up()
+        };
+        let asks_again = is_settled
+            && plan.claims.iter().enumerate().any(|(at, claim)| is_unheard(at, claim))
+            && refusing().all(|(_, claim)| claim.cost <= claim.capacity)
+            && refusing().take(1).any(|(_, claim)| {
+                self.refusals.is_due(policy.budget_of(claim), plan.subject(claim), now.steady)
+            });
+        let is_asked =
+            |at, claim: &Claim| !is_settled || claim.granted > 0 || asks_again && is_unheard(at, claim);
 
         let deadline = self.deadline();
         let mut answers: Answers = smallvec![None; plan.claims.len()];
@@ -104,7 +117,8 @@ impl Stores {
         let recall = |claim: &Claim| {
             let budget = policy.budget_of(claim);
             let link = self.home(budget).filter(|_| claim.can_refuse())?;
-            self.refusals.recall(budget, plan.subject(claim), claim, now.steady, link.health.is_up())
+            let subject = plan.subject(claim);
+            self.refusals.recall(budget, subject, claim, now.steady, link.is_up(subject.0))
         };
         plan.claims.iter().map(recall).collect()
     }
@@ -150,11 +164,12 @@ impl Stores {
 
     /// Where a request was counted, given that no store failed it. One that memory settled asked none.
     fn backend(&self, policy: &Policy, plan: &Plan, is_settled: bool) -> Backend {
-        let homes = || plan.claims.iter().filter_map(|claim| self.home(policy.budget_of(claim)));
-        if is_settled && homes().any(|link| !link.lane().is_up()) {
+        let home = |claim: &Claim| self.home(policy.budget_of(claim));
+        let is_away = |claim: &Claim| home(claim).is_some_and(|link| !link.is_up(plan.subject(claim).0));
+        if is_settled && plan.claims.iter().any(is_away) {
             return Backend::Fallback;
         }
-        homes().map(|link| link.health.backend).max().unwrap_or_default()
+        plan.claims.iter().filter_map(home).map(|link| link.health.backend).max().unwrap_or_default()
     }
 }
 

@@ -20,12 +20,15 @@ use crate::warn_rarely;
 
 /// Jobs that may wait for one lane, as refunds do through an outage.
 const QUEUE: usize = 20_000;
+/// Jobs that are worth a call of their own.
+const CROWD: usize = 32;
 const PROBE_WHEN_IDLE: Duration = Duration::from_secs(1);
 const PROBE_WHEN_DOWN: Duration = Duration::from_millis(250);
 pub(super) const TOO_SLOW: &str = "it did not answer in time";
 
 pub(super) struct Lane {
     queue: mpsc::Sender<Box<Job>>,
+    part: usize,
     is_up: AtomicBool,
     failed: Notify,
     health: Arc<Health>,
@@ -36,13 +39,14 @@ impl Lane {
     /// Starts a lane on the current runtime. The receiver ends when the store has been tried once.
     pub(super) fn start<S: Store>(
         store: Arc<S>,
+        part: usize,
         health: Arc<Health>,
         context: Arc<Context>,
     ) -> (Arc<Self>, oneshot::Receiver<()>) {
         let ((queue, jobs), (trying, tried)) = (mpsc::channel(QUEUE), oneshot::channel());
         let ended = context.ended.clone();
-        let lane = Arc::new(Self { queue, is_up: true.into(), failed: Notify::new(), health, context });
-        if !lane.health.is_up() {
+        let lane = Arc::new(Self { queue, part, is_up: true.into(), failed: Notify::new(), health, context });
+        if !lane.health.is_part_up(part) {
             lane.fail(&"another connection has failed".into());
         }
         let carrier =
@@ -63,7 +67,7 @@ impl Lane {
     /// From now on no request waits for this lane, until a probe succeeds.
     pub(super) fn fail(&self, cause: &Fault) {
         if self.is_up.swap(false, Relaxed) {
-            self.health.lane_failed(cause);
+            self.health.lane_failed(self.part, cause);
             self.failed.notify_one();
         }
     }
@@ -119,10 +123,8 @@ impl<S: Store> Carrier<S> {
     async fn run(mut self) {
         loop {
             if let Err(fault) = self.use_a_connection().await {
-                if !self.lane.is_up() {
-                    warn_rarely!(store = %S::BACKEND.name(), cause = %fault, "the store cannot be used");
-                }
                 self.lane.fail(&fault);
+                self.lane.health.lane_still_down(fault);
                 self.trying = None;
                 sleep(PROBE_WHEN_DOWN).await;
             }
@@ -132,7 +134,7 @@ impl<S: Store> Carrier<S> {
     /// Returns when the connection has failed, or leads to the wrong server.
     async fn use_a_connection(&mut self) -> Result<(), Fault> {
         let (store, context) = (Arc::clone(&self.store), Arc::clone(&self.lane.context));
-        let connection = within(context.patience, store.connect()).await?;
+        let connection = within(context.patience, store.connect(self.lane.part)).await?;
         if S::IS_WATCHED {
             within(context.patience, store.probe(&connection)).await?;
         }
@@ -160,7 +162,7 @@ impl<S: Store> Carrier<S> {
                 }
             }
             self.lane.is_up.store(true, Relaxed);
-            self.lane.health.lane_recovered();
+            self.lane.health.lane_recovered(self.lane.part);
         }
         Ok(())
     }
@@ -177,8 +179,9 @@ impl<S: Store> Carrier<S> {
             tokio::select! {
                 biased;
                 Some(called) = calls.next() => result = self.finish(called),
-                Some(job) = self.jobs.recv(), if calls.len() < S::CALLS_AT_ONCE => {
+                Some(job) = self.jobs.recv(), if calls.len() < tune("AT_ONCE", S::CALLS_AT_ONCE) => {
                     is_idle = false;
+                    self.gather().await;
                     calls.push(call(&*store, &lane, connection, self.batch(Some(*job))));
                 }
                 () = lane.failed.notified() => {}
@@ -200,6 +203,16 @@ impl<S: Store> Carrier<S> {
             result = result.and(self.finish(called));
         }
         result
+    }
+
+    /// Much of a call's cost is the same for any number of jobs. While jobs come in crowds, this lets the
+    /// requests that have already reached the worker join the call. It never waits for one.
+    async fn gather(&mut self) {
+        let mut seen = 0;
+        while (seen + 1..tune("CROWD", CROWD)).contains(&self.jobs.len()) {
+            seen = self.jobs.len();
+            tokio::task::yield_now().await;
+        }
     }
 
     /// The jobs that are waiting already.
@@ -228,7 +241,7 @@ impl<S: Store> Carrier<S> {
 impl<S> Drop for Carrier<S> {
     fn drop(&mut self) {
         if !self.lane.is_up.swap(false, Relaxed) {
-            self.lane.health.lane_ended_down();
+            self.lane.health.lane_ended_down(self.lane.part);
         }
     }
 }
@@ -250,4 +263,11 @@ pub(super) async fn within<T>(
     work: impl Future<Output = Result<T, Fault>>,
 ) -> Result<T, Fault> {
     timeout(limit, work).await.map_err(|_| TOO_SLOW)?
+}
+
+fn tune(name: &str, or: usize) -> usize {
+    static V: std::sync::LazyLock<[Option<usize>; 2]> = std::sync::LazyLock::new(|| {
+        ["CROWD", "AT_ONCE"].map(|n| std::env::var(n).ok().and_then(|v| v.parse().ok()))
+    });
+    V[usize::from(name.len() != 5)].unwrap_or(or)
 }

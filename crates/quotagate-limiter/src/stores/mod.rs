@@ -199,7 +199,7 @@ impl Stores {
                 positions.sort_by_key(group);
             }
             for positions in positions.chunk_by(|a, b| group(a) == group(b)) {
-                let (lane, mut part) = (link.lane(), plan.clone());
+                let (lane, mut part) = (link.lane(group(&positions[0]).unwrap_or_default()), plan.clone());
                 part.claims.clear();
                 part.claims.extend(positions.iter().map(|&position| plan.claims[position]));
                 part.claims.iter_mut().for_each(&change);

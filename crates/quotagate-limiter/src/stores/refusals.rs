@@ -17,11 +17,13 @@ pub(super) struct Refusals {
     /// The store's answer, and when it came.
     answers: Cache<Box<[u8]>, (Claim, Micros)>,
     latest: AtomicI64,
+    /// When a counter's refusal was last put to the stores of the request's other counters.
+    asked: Cache<Box<[u8]>, Micros>,
 }
 
 impl Refusals {
     pub(super) fn new() -> Self {
-        Self { answers: Cache::new(COUNTERS), latest: Micros::MIN.into() }
+        Self { answers: Cache::new(COUNTERS), latest: Micros::MIN.into(), asked: Cache::new(COUNTERS) }
     }
 
     pub(super) fn remember(&self, budget: &Budget, subject: Subject, answer: Claim, now: Micros) {
@@ -58,6 +60,16 @@ impl Refusals {
         }
         known.reset = known.reset.max(0);
         Some(known)
+    }
+
+    /// Says yes once a second for each counter.
+    pub(super) fn is_due(&self, budget: &Budget, subject: Subject, now: Micros) -> bool {
+        let key = key(budget, subject);
+        let is_due = self.asked.get(&key[..]).is_none_or(|then| then + FRESH <= now);
+        if is_due {
+            self.asked.insert(key[..].into(), now);
+        }
+        is_due
     }
 
     pub(super) fn forget(&self, budget: &Budget, subject: Subject) {

@@ -41,7 +41,7 @@ impl Store for Sql {
     const JOBS_PER_CALL: usize = 512;
     const IS_WATCHED: bool = false;
 
-    async fn connect(&self) -> Result<(), Fault> {
+    async fn connect(&self, _: usize) -> Result<(), Fault> {
         Ok(())
     }
 
@@ -68,7 +68,7 @@ impl Store for Sql {
         Ok(())
     }
 
-    async fn clear(&self, prefix: &[u8]) -> Result<(), Fault> {
+    async fn clear(&self, _: usize, prefix: &[u8]) -> Result<(), Fault> {
         self.database.clear_counts(prefix).await?;
         Ok(())
     }

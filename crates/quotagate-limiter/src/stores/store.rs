@@ -32,7 +32,17 @@ pub(crate) trait Store: Send + Sync + 'static {
     /// Whether each thread has a connection of its own, which it probes while there is no traffic.
     const IS_WATCHED: bool;
 
-    fn connect(&self) -> impl Future<Output = Result<Self::Connection, Fault>> + Send;
+    /// How many servers share the counters. Each fails alone, and their number never falls.
+    fn parts(&self) -> usize {
+        1
+    }
+
+    /// Which of them holds a subject. Asked only of a store that splits subjects.
+    fn part_of(&self, _subject: &[u8]) -> usize {
+        0
+    }
+
+    fn connect(&self, part: usize) -> impl Future<Output = Result<Self::Connection, Fault>> + Send;
 
     /// Whether the connection still leads to the right server.
     fn is_current(&self, _connection: &Self::Connection) -> bool {
@@ -54,6 +64,6 @@ pub(crate) trait Store: Send + Sync + 'static {
         jobs: &mut [Job],
     ) -> impl Future<Output = Result<(), Fault>> + Send;
 
-    /// Clears the counters of the subjects that start with `prefix`, but for slots.
-    fn clear(&self, prefix: &[u8]) -> impl Future<Output = Result<(), Fault>> + Send;
+    /// Clears a part's counters of the subjects that start with `prefix`, but for slots.
+    fn clear(&self, part: usize, prefix: &[u8]) -> impl Future<Output = Result<(), Fault>> + Send;
 }

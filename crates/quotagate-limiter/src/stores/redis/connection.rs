@@ -1,17 +1,19 @@
-//! One server or a cluster, behind the same calls. No call that may have run is ever repeated.
+//! A connection to one server. No call that may have run is ever repeated.
 
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
+use quotagate_core::{Micros, SECOND};
 use redis::aio::MultiplexedConnection;
-use redis::cluster::ClusterClient;
-use redis::cluster_async::ClusterConnection;
-use redis::cluster_routing::{Route, RoutingInfo, SingleNodeRoutingInfo, SlotAddr};
 use redis::io::tcp::TcpSettings;
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, RedisResult, Value,
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, Pipeline, RedisResult,
 };
+use tokio::time::Instant;
 
-const SLOTS: u16 = 16384;
+use super::hints::explain_connecting;
+use crate::clock::micros;
+use crate::stores::store::Fault;
 
 /// A Lua script, which is sent whole only to a server that does not know it.
 pub(super) struct Script {
@@ -25,52 +27,57 @@ impl Script {
     }
 }
 
-#[derive(Clone)]
-pub(crate) enum Connection {
-    Server(MultiplexedConnection, ConnectionAddr),
-    Cluster(ClusterConnection),
+pub(super) struct Connection {
+    pub(super) server: ConnectionInfo,
+    socket: MultiplexedConnection,
+    /// Whether it takes calls that a cluster's node has sent on, for a slot that is moving.
+    is_asking: bool,
+    pub(super) opened: Instant,
+    /// The server's clock at `opened`, or a little earlier: a reading is old when it arrives.
+    clock_at_opening: AtomicI64,
 }
 
 impl Connection {
-    pub(super) async fn to_server(server: ConnectionInfo, patience: Duration) -> RedisResult<Self> {
-        let address = server.addr().clone();
-        let client = Client::open(server.set_tcp_settings(TcpSettings::default().set_nodelay(true)))?;
-        let config = AsyncConnectionConfig::new().set_response_timeout(Some(patience));
-        Ok(Self::Server(client.get_multiplexed_async_connection_with_config(&config).await?, address))
-    }
-
-    pub(super) async fn to_cluster(seeds: Vec<ConnectionInfo>, patience: Duration) -> RedisResult<Self> {
-        // The client's retries would also follow a lost connection, and so could charge twice.
-        let client = ClusterClient::builder(seeds).retries(0).response_timeout(patience);
-        let client = client.tcp_settings(TcpSettings::default().set_nodelay(true)).build()?;
-        Ok(Self::Cluster(client.get_async_connection().await?))
-    }
-
-    /// Sends a command to the server that holds `key`.
-    pub(super) async fn send<T: FromRedisValue>(&self, key: &str, command: &Cmd) -> RedisResult<T> {
-        let mut cluster = match self {
-            Self::Server(server, _) => return command.query_async(&mut server.clone()).await,
-            Self::Cluster(cluster) => cluster.clone(),
+    pub(super) async fn open(
+        server: ConnectionInfo,
+        is_asking: bool,
+        patience: Duration,
+    ) -> Result<Self, Fault> {
+        // Connecting gives up before its caller does, so that the error can say more than "too slow".
+        let config = AsyncConnectionConfig::new()
+            .set_connection_timeout(Some(patience * 9 / 10))
+            .set_response_timeout(Some(patience));
+        let connect = async {
+            let client =
+                Client::open(server.clone().set_tcp_settings(TcpSettings::default().set_nodelay(true)))?;
+            let mut socket = client.get_multiplexed_async_connection_with_config(&config).await?;
+            Ok((redis::cmd("TIME").query_async(&mut socket).await, socket))
         };
-        let owner = SingleNodeRoutingInfo::SpecificNode(Route::with_key(key, SlotAddr::Master));
-        let answer = cluster.route_command(command.clone(), RoutingInfo::SingleNode(owner)).await;
-        let mut answer = answer.and_then(Value::extract_error);
-        // A slot that moves sends the command on without having run it.
-        for _ in 0..2 {
-            let Some((address, _)) = answer.as_ref().err().and_then(|error| error.redirect_node()) else {
-                break;
-            };
-            let Some((host, Ok(port))) = address.rsplit_once(':').map(|(host, port)| (host, port.parse()))
-            else {
-                break;
-            };
-            let (target, mut commands) =
-                (SingleNodeRoutingInfo::ByAddress { host: host.to_owned(), port }, redis::pipe());
-            commands.cmd("ASKING").add_command(command.clone());
-            let answers = cluster.route_pipeline(commands, 1, 1, target).await;
-            answer = answers.and_then(|mut answers| answers.pop().unwrap_or(Value::Nil).extract_error());
+        let (time, socket) = connect.await.map_err(|error| explain_connecting(&error, server.addr()))?;
+        let (seconds, fraction): (Micros, Micros) =
+            time.map_err(|error| explain_connecting(&error, server.addr()))?;
+        let clock_at_opening = (seconds * SECOND + fraction).into();
+        Ok(Self { server, socket, is_asking, opened: Instant::now(), clock_at_opening })
+    }
+
+    /// The server's time, as far as it is known. Each of a cluster's nodes has its own.
+    pub(super) fn clock(&self) -> Micros {
+        self.clock_at_opening.load(Relaxed) + micros(self.opened.elapsed())
+    }
+
+    pub(super) fn note_clock(&self, clock: Micros) {
+        self.clock_at_opening.store(clock - micros(self.opened.elapsed()), Relaxed);
+    }
+
+    pub(super) async fn send<T: FromRedisValue>(&self, command: Cmd) -> RedisResult<T> {
+        let mut socket = self.socket.clone();
+        if !self.is_asking {
+            return command.query_async(&mut socket).await;
         }
-        Ok(T::from_redis_value(answer?)?)
+        // `ASKING` holds for one command. A pipeline's own error would hide that command's code.
+        let mut commands = redis::pipe();
+        commands.ignore_errors().cmd("ASKING").ignore().add_command(command);
+        commands.query_async::<(RedisResult<T>,)>(&mut socket).await?.0
     }
 
     /// Runs a script. In a cluster, all of `keys` must be in one slot.
@@ -80,40 +87,50 @@ impl Connection {
         keys: &[String],
         arguments: &[&[u8]],
     ) -> RedisResult<T> {
-        let command = |name, source: &str| {
-            let mut command = redis::cmd(name);
-            command.arg(source).arg(keys.len()).arg(keys).arg(arguments);
+        let command = |name: &str, source: &str| {
+            let bytes = keys.iter().map(String::len).chain(arguments.iter().map(|argument| argument.len()));
+            let mut command = Cmd::with_capacity(3 + keys.len() + arguments.len(), 64 + bytes.sum::<usize>());
+            command.arg(name).arg(source).arg(keys.len()).arg(keys).arg(arguments);
             command
         };
-        let key = keys.first().map_or("", String::as_str);
-        match self.send(key, &command("EVALSHA", &script.hash)).await {
-            Err(error) if error.code() == Some("NOSCRIPT") => {
-                self.send(key, &command("EVAL", &script.text)).await
-            }
+        match self.send(command("EVALSHA", &script.hash)).await {
+            Err(error) if error.code() == Some("NOSCRIPT") => self.send(command("EVAL", &script.text)).await,
             answer => answer,
         }
     }
+}
 
-    /// One key on each primary, starting with `stem`.
-    pub(super) async fn key_on_each_primary(&self, stem: &str) -> RedisResult<Vec<String>> {
-        if let Self::Server(..) = self {
-            return Ok(vec![stem.to_owned()]);
-        }
-        let (mut primaries, mut keys) = (Vec::new(), Vec::new());
-        for range in self.send::<Vec<Vec<Value>>>(stem, redis::cmd("CLUSTER").arg("SLOTS")).await? {
-            if let [Value::Int(first), Value::Int(last), primary, ..] = &range[..]
-                && !primaries.contains(primary)
-            {
-                let mut names = (0..1 << 20).map(|number| format!("{stem}/{number}"));
-                keys.extend(names.find(|name| (*first..=*last).contains(&slot(name).into())));
-                primaries.push(primary.clone());
-            }
-        }
-        Ok(keys)
+/// A server that is asked where the primaries are.
+pub(super) struct Informant {
+    pub(super) server: ConnectionInfo,
+    socket: Option<MultiplexedConnection>,
+}
+
+impl Informant {
+    pub(super) fn new(server: ConnectionInfo) -> Self {
+        Self { server, socket: None }
+    }
+
+    /// The client's own timeouts apply: a second to connect, half a second to answer.
+    pub(super) async fn ask<T: FromRedisValue>(&mut self, questions: &Pipeline) -> RedisResult<T> {
+        let mut socket = match self.socket.take() {
+            Some(socket) => socket,
+            None => Client::open(self.server.clone())?.get_multiplexed_async_connection().await?,
+        };
+        let answers = questions.query_async(&mut socket).await?;
+        self.socket = Some(socket);
+        Ok(answers)
     }
 }
 
-/// Our keys hold no braces, so all of a key is hashed.
-fn slot(key: &str) -> u16 {
-    crc16::State::<crc16::XMODEM>::calculate(key.as_bytes()) % SLOTS
+/// A server that `known` has named, and that is reached in the same way. No host means its own.
+pub(super) fn beside(known: &ConnectionInfo, named: &str, named_port: u16) -> ConnectionInfo {
+    let mut address = known.addr().clone();
+    if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } = &mut address {
+        *port = named_port;
+        if !named.is_empty() {
+            named.clone_into(host);
+        }
+    }
+    known.clone().set_addr(address)
 }

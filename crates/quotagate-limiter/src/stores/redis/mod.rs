@@ -1,25 +1,47 @@
 //! Counts on Redis or Valkey.
 
+mod cluster;
 mod connection;
+mod hints;
+mod map;
+mod primary;
 mod sentinel;
 mod settings;
 mod wire;
 
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use quotagate_core::{Backend, Micros, SECOND};
-use redis::{InfoDict, RedisError};
+use redis::InfoDict;
 use tokio::sync::{Mutex, watch};
-use tokio::time::Instant;
 
 use self::connection::{Connection, Script};
+use self::map::Map;
+use self::primary::Primary;
 use self::settings::Shape;
 pub use self::settings::{BadRedisSettings, RedisSettings};
 use super::job::{Job, Outcome};
 use super::store::{Fault, Store};
 use crate::clock::micros;
+
+const CHARGE: &str = concat!(
+    include_str!("script/row.lua"),
+    include_str!("script/batch.lua"),
+    include_str!("script/counter.lua"),
+    include_str!("script/brief.lua"),
+    include_str!("script/open.lua"),
+    include_str!("script/decide.lua"),
+);
+const CLEAR: &str = concat!(
+    include_str!("script/row.lua"),
+    include_str!("script/open.lua"),
+    include_str!("script/clear.lua")
+);
+/// Writes from a script, as a charge does: `PING` is also answered when full or read-only.
+const PROBE: &str = "redis.call('SET', KEYS[1], '1', 'PX', '1000') return redis.call('TIME')";
 
 /// Errors with which a server turns a script away before it has changed anything.
 const NOT_RUN: [&str; 11] = [
@@ -39,46 +61,37 @@ const NOT_RUN: [&str; 11] = [
 pub(crate) struct Redis {
     settings: RedisSettings,
     patience: Duration,
-    primary: Option<watch::Receiver<sentinel::Primary>>,
+    map: watch::Receiver<Arc<Map>>,
     charge: Script,
-    started: Instant,
-    /// The server's clock at `started`, or a little earlier: a reading is old when it arrives.
-    clock_at_start: AtomicI64,
-    eviction_checked: AtomicBool,
-    roll_call: Mutex<Option<Connection>>,
+    eviction_reported: AtomicBool,
+    roll_call: Mutex<Option<Primary>>,
 }
 
 impl Redis {
     pub(crate) async fn new(settings: RedisSettings, patience: Duration) -> Self {
-        let primary = match &settings.shape {
+        let servers = &settings.servers;
+        let map = match &settings.shape {
+            Shape::Single => watch::channel(Arc::new(Map::of_one(Ok(servers[0].clone())))).1,
+            Shape::Cluster => map::follow(cluster::Cluster::new(servers)).await,
             Shape::Sentinel { group, sign_in } => {
-                Some(sentinel::follow(&settings.servers, group, sign_in).await)
+                map::follow(sentinel::Sentinels::new(servers, group, sign_in)).await
             }
-            _ => None,
         };
-        Self {
-            settings,
-            patience,
-            primary,
-            charge: Script::new(include_str!("charge.lua")),
-            started: Instant::now(),
-            clock_at_start: 0.into(),
-            eviction_checked: false.into(),
-            roll_call: Mutex::default(),
-        }
+        let (eviction_reported, roll_call) = Default::default();
+        Self { settings, patience, map, charge: Script::new(CHARGE), eviction_reported, roll_call }
     }
 
     /// Puts a node on the list of live ones for `lease`, and returns the list.
     pub(crate) async fn roll_call(&self, node: &str, lease: Duration) -> Result<Vec<String>, Fault> {
+        let (script, keys) = (Script::new(include_str!("script/nodes.lua")), [self.key("nodes/1")]);
+        let (part, lease) = (self.map.borrow().part_of(&keys[0]), lease.as_millis().to_string());
         let mut kept = self.roll_call.lock().await;
-        let connection = match kept.take().filter(|connection| self.is_current(connection)) {
-            Some(connection) => connection,
-            None => self.connect().await?,
+        let primary = match kept.take().filter(|primary| primary.part == part && self.is_current(primary)) {
+            Some(primary) => primary,
+            None => self.connect(part).await?,
         };
-        let (script, keys) = (Script::new(include_str!("nodes.lua")), [self.key("nodes/1")]);
-        let lease = lease.as_millis().to_string();
-        let nodes = connection.run(&script, &keys, &[node.as_bytes(), lease.as_bytes()]).await?;
-        *kept = Some(connection);
+        let nodes = primary.run(&script, &keys, &[node.as_bytes(), lease.as_bytes()]).await?;
+        *kept = Some(primary);
         Ok(nodes)
     }
 
@@ -86,16 +99,25 @@ impl Redis {
         format!("{}{name}", self.settings.prefix)
     }
 
-    fn note_clock(&self, clock: Micros) {
-        self.clock_at_start.store(clock - micros(self.started.elapsed()), Relaxed);
+    /// A key that a part holds. One with no slots is sent on to another.
+    fn probe_key(&self, part: usize) -> String {
+        let map = Arc::clone(&self.map.borrow());
+        let tries = if map.is_spare(part) { 0 } else { 16 * map::SLOTS };
+        let mut keys = (0..tries).map(|number| self.key(&format!("probe/{number}")));
+        keys.find(|key| map.part_of(key) == part).unwrap_or_else(|| self.key("probe"))
     }
 
-    async fn call(&self, connection: &Connection, jobs: &mut [Job]) -> Result<(), Fault> {
-        let clock = self.clock_at_start.load(Relaxed) + micros(self.started.elapsed());
-        let call = wire::encode(&self.settings.prefix, jobs, clock, clock + micros(self.patience));
-        match connection.run::<Vec<u8>>(&self.charge, &call.keys, &[&call.argument]).await {
-            Ok(reply) => {
-                self.note_clock(call.decode(&reply, jobs).ok_or(Fault::from("its answer is too short"))?);
+    async fn call(&self, primary: &Primary, jobs: &mut [Job]) -> Result<(), Fault> {
+        let asked = &*jobs;
+        let charge = |server: Arc<Connection>| async move {
+            let clock = server.clock();
+            let call = wire::encode(&self.settings.prefix, asked, clock, clock + micros(self.patience));
+            let reply: Vec<u8> = server.run(&self.charge, &call.keys, &[&call.argument]).await?;
+            Ok((server, call, reply))
+        };
+        match primary.call(charge).await {
+            Ok((server, call, reply)) => {
+                server.note_clock(call.decode(&reply, jobs).ok_or(Fault::from("its answer is too short"))?);
                 Ok(())
             }
             Err(error) => {
@@ -108,96 +130,86 @@ impl Redis {
     }
 
     /// Hosted servers often hide `CONFIG`, but not `INFO`.
-    async fn check_eviction(&self, connection: &Connection, key: &str) {
-        let info = connection.send::<InfoDict>(key, redis::cmd("INFO").arg("memory")).await;
+    async fn check_eviction(&self, server: &Connection) {
+        let info = server.send::<InfoDict>(redis::cmd("INFO").arg("memory").take()).await;
         let policy = info.ok().and_then(|info| info.get::<String>("maxmemory_policy"));
-        if let Some(policy) = policy.filter(|policy| policy != "noeviction") {
+        if let Some(policy) = policy.filter(|policy| policy != "noeviction")
+            && !self.eviction_reported.swap(true, Relaxed)
+        {
             tracing::warn!(%policy, "when full, Redis may evict counters, which refills budgets: set its maxmemory-policy to noeviction");
         }
     }
 }
 
 impl Store for Redis {
-    type Connection = Connection;
+    type Connection = Primary;
     const BACKEND: Backend = Backend::Redis;
     const CALLS_AT_ONCE: usize = 2;
     const JOBS_PER_CALL: usize = 128;
     const IS_WATCHED: bool = true;
 
-    async fn connect(&self) -> Result<Connection, Fault> {
-        let servers = &self.settings.servers;
-        Ok(match (&self.settings.shape, &self.primary) {
-            (Shape::Cluster, _) => Connection::to_cluster(servers.clone(), self.patience).await?,
-            (_, Some(primary)) => {
-                let primary = primary.borrow().clone().map_err(Fault)?;
-                Connection::to_server(primary, self.patience).await?
-            }
-            _ => Connection::to_server(servers[0].clone(), self.patience).await?,
-        })
+    fn parts(&self) -> usize {
+        self.map.borrow().primaries.len()
     }
 
-    fn is_current(&self, connection: &Connection) -> bool {
-        let (Some(primary), Connection::Server(_, address)) = (&self.primary, connection) else {
-            return true;
+    fn part_of(&self, subject: &[u8]) -> usize {
+        self.map.borrow().part_of(&wire::key(&self.settings.prefix, subject))
+    }
+
+    async fn connect(&self, part: usize) -> Result<Primary, Fault> {
+        let server = self.map.borrow().primaries[part].clone().map_err(Fault)?;
+        let primary = Primary::open(part, server, self.splits_subjects(), self.patience).await?;
+        self.check_eviction(&primary.connection).await;
+        Ok(primary)
+    }
+
+    fn is_current(&self, primary: &Primary) -> bool {
+        let address = primary.connection.server.addr();
+        self.map.borrow().primaries[primary.part].as_ref().is_ok_and(|current| current.addr() == address)
+    }
+
+    async fn probe(&self, primary: &Primary) -> Result<(), Fault> {
+        let (script, keys) = (&Script::new(PROBE), &[self.probe_key(primary.part)]);
+        let write = |server: Arc<Connection>| async move {
+            let (seconds, fraction): (Micros, Micros) = server.run(script, keys, &[]).await?;
+            server.note_clock(seconds * SECOND + fraction);
+            Ok(())
         };
-        primary.borrow().as_ref().is_ok_and(|primary| primary.addr() == address)
-    }
-
-    /// Writes from a script, as a charge does: `PING` is also answered when full or read-only.
-    async fn probe(&self, connection: &Connection) -> Result<(), Fault> {
-        let script = Script::new("redis.call('SET', KEYS[1], '1', 'PX', '1000') return redis.call('TIME')");
-        let keys = connection.key_on_each_primary(&self.key("probe")).await?;
-        let write = |key| connection.run::<(Micros, Micros)>(&script, std::slice::from_ref(key), &[]);
-        if let Some((seconds, fraction)) = try_join_all(keys.iter().map(write)).await?.pop() {
-            self.note_clock(seconds * SECOND + fraction);
-        }
-        if !self.eviction_checked.swap(true, Relaxed) {
-            join_all(keys.iter().map(|key| self.check_eviction(connection, key))).await;
-        }
-        Ok(())
+        Ok(primary.call(write).await?)
     }
 
     fn splits_subjects(&self) -> bool {
         matches!(self.settings.shape, Shape::Cluster)
     }
 
-    async fn run(&self, connection: &Connection, jobs: &mut [Job]) -> Result<(), Fault> {
+    async fn run(&self, primary: &Primary, jobs: &mut [Job]) -> Result<(), Fault> {
         if !self.splits_subjects() {
-            return self.call(connection, jobs).await;
+            return self.call(primary, jobs).await;
         }
         // The sort is stable, so one subject's jobs stay in order.
         jobs.sort_by(|a, b| a.first_subject().cmp(b.first_subject()));
         let by_subject = jobs.chunk_by_mut(|a, b| a.first_subject() == b.first_subject());
-        let calls: Vec<_> = by_subject.map(|jobs| self.call(connection, jobs)).collect();
+        let calls: Vec<_> = by_subject.map(|jobs| self.call(primary, jobs)).collect();
         join_all(calls).await.into_iter().collect()
     }
 
-    async fn clear(&self, prefix: &[u8]) -> Result<(), Fault> {
-        let (connection, script) = (self.connect().await?, Script::new(include_str!("clear.lua")));
-        let pattern = wire::key(&self.settings.prefix, prefix) + "*";
-        for primary in connection.key_on_each_primary(&self.key("probe")).await? {
-            let mut cursor = 0;
-            loop {
-                let mut scan = redis::cmd("SCAN");
-                scan.arg(cursor).arg("MATCH").arg(&pattern).arg("COUNT").arg(1000);
-                let (next, keys): (u64, Vec<String>) = connection.send(&primary, &scan).await?;
-                let together = if self.splits_subjects() { 1 } else { 1000 };
-                try_join_all(keys.chunks(together).map(|keys| connection.run::<()>(&script, keys, &[])))
-                    .await?;
-                cursor = next;
-                if cursor == 0 {
-                    break;
-                }
+    async fn clear(&self, part: usize, prefix: &[u8]) -> Result<(), Fault> {
+        if self.map.borrow().is_spare(part) {
+            return Ok(());
+        }
+        let (primary, script) = (self.connect(part).await?, Script::new(CLEAR));
+        let (pattern, mut cursor) = (wire::key(&self.settings.prefix, prefix) + "*", 0);
+        loop {
+            let mut scan = redis::cmd("SCAN");
+            scan.arg(cursor).arg("MATCH").arg(&pattern).arg("COUNT").arg(1000);
+            let (next, keys): (u64, Vec<String>) = primary.connection.send(scan).await?;
+            let together = if self.splits_subjects() { 1 } else { 1000 };
+            try_join_all(keys.chunks(together).map(|keys| primary.run::<()>(&script, keys, &[]))).await?;
+            cursor = next;
+            if cursor == 0 {
+                return Ok(());
             }
         }
-        Ok(())
-    }
-}
-
-impl From<RedisError> for Fault {
-    fn from(error: RedisError) -> Self {
-        // A server quotes the arguments of a command that it does not know, which may be `AUTH`.
-        error.to_string().split(", with args").next().unwrap_or_default().into()
     }
 }
 
@@ -209,13 +221,14 @@ impl Redis {
     /// Has the script read the time from a key.
     pub(crate) fn with_manual_clock(mut self) -> Self {
         let manual = format!("{{0, call('GET', '{}')}}", Self::CLOCK_KEY);
-        self.charge = Script::new(&include_str!("charge.lua").replace("call('TIME')", &manual));
+        self.charge = Script::new(&CHARGE.replace("call('TIME')", &manual));
         self
     }
 
-    pub(crate) async fn set_clock(&self, connection: &Connection, time: Micros) {
-        connection.send::<()>("", redis::cmd("SET").arg(Self::CLOCK_KEY).arg(time)).await.unwrap();
+    pub(crate) async fn set_clock(&self, primary: &Primary, time: Micros) {
+        let server = &primary.connection;
+        server.send::<()>(redis::cmd("SET").arg(Self::CLOCK_KEY).arg(time).take()).await.unwrap();
         // Its estimate of the clock may lag, but never lead.
-        self.note_clock(time - 30 * SECOND);
+        server.note_clock(time - 30 * SECOND);
     }
 }

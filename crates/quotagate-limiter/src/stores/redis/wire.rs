@@ -1,9 +1,9 @@
-//! What `charge.lua` is told, and what it answers. All numbers are little-endian; positions start at 1.
+//! What the script is told, and what it answers. All numbers are little-endian; positions start at 1.
 //!
 //! ```text
 //! call:    deadline f64 | has sums u8 | terms u32 | shapes u32 | requests u32
 //!          | each terms | each shape | each key's shape u32 | each request
-//! terms:   field (u32 length, text) | algorithm u8 | mode u8 | window, limit, capacity, cost,
+//! terms:   counter's id f64 | algorithm u8 | mode u8 | window, limit, capacity, cost,
 //!          the period's end, the next one's, the amount to undo, its stamp: f64
 //! shape:   counters u32 | each one's terms u32 and the sum of its costs f64
 //! request: perishable u8 | refused u8 | claims u32 | each one's counter u32 and terms u32
@@ -19,6 +19,7 @@ use std::collections::HashMap;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use quotagate_core::{Algorithm, Budget, Claim, Micros, Mode};
 use smallvec::SmallVec;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::stores::job::{Job, Outcome, Purpose};
 
@@ -34,6 +35,11 @@ pub(super) fn key(prefix: &str, subject: &[u8]) -> String {
     key.extend([prefix, "count/"]);
     key.extend(percent_encode(subject, ESCAPED));
     key
+}
+
+/// Names a budget's counter in a row. It fits a double, and is odd for slots, which a reset leaves alone.
+fn counter_id(budget: &Budget) -> u64 {
+    xxh3_64(budget.identity().as_bytes()) >> 13 << 1 | u64::from(budget.holds_slot())
 }
 
 /// A call of the script.
@@ -150,7 +156,7 @@ fn number(numbers: &[u8], position: usize) -> f64 {
 type Row<'a> = (&'a [u8], SmallVec<[Counter; 4]>);
 
 struct Counter {
-    field: usize,
+    id: u64,
     /// Those of its first claim.
     terms: usize,
     sum: u64,
@@ -166,8 +172,6 @@ impl Counter {
 #[derive(Default)]
 struct Call<'a> {
     clock: Micros,
-    /// A reload can put two budgets with the same counters in one call.
-    fields: Vec<String>,
     terms: Vec<Terms<'a>>,
     encoded_terms: Vec<u8>,
     rows: Vec<Row<'a>>,
@@ -179,14 +183,15 @@ struct Call<'a> {
 struct Terms<'a> {
     budget: &'a Budget,
     asked: (Mode, u64, u64, u64, Micros),
-    field: usize,
+    /// A reload can put two budgets with the same counters in one call.
+    id: u64,
 }
 
 impl<'a> Call<'a> {
     /// The positions of a claim's row, of its counter in that row, and of its terms.
     fn place(&mut self, budget: &'a Budget, subject: &'a [u8], claim: &Claim, job: usize) -> [usize; 3] {
         let terms = self.terms(budget, claim);
-        let field = self.terms[terms].field;
+        let id = self.terms[terms].id;
         let row = match self.rows.last() {
             Some((last, _)) if *last == subject => self.rows.len() - 1,
             _ => *self.row_of.entry(subject).or_insert_with(|| {
@@ -195,8 +200,8 @@ impl<'a> Call<'a> {
             }),
         };
         let counters = &mut self.rows[row].1;
-        let position = counters.iter().position(|known| known.field == field).unwrap_or_else(|| {
-            counters.push(Counter { field, terms, sum: 0, last_job: None });
+        let position = counters.iter().position(|known| known.id == id).unwrap_or_else(|| {
+            counters.push(Counter { id, terms, sum: 0, last_job: None });
             counters.len() - 1
         });
         let counter = &mut counters[position];
@@ -215,7 +220,7 @@ impl<'a> Call<'a> {
         if let Some(position) = self.terms.iter().position(same) {
             return position;
         }
-        let identity = budget.identity();
+        let id = counter_id(budget);
         let (algorithm, ends) = match &budget.algorithm {
             Algorithm::Rolling => (0, [0; 2]),
             Algorithm::Fixed => (1, [0; 2]),
@@ -236,8 +241,7 @@ impl<'a> Call<'a> {
             Mode::Partial => 5,
         };
         let out = &mut self.encoded_terms;
-        put(out, identity.len());
-        out.extend(identity.bytes().chain([algorithm, mode]));
+        out.extend((id as f64).to_le_bytes().into_iter().chain([algorithm, mode]));
         let amounts =
             [claim.limit, budget.algorithm.capacity(claim.limit), claim.cost].map(|units| units as f64);
         let rest = [ends[0] as f64, ends[1] as f64, claim.granted as f64, stamp as f64];
@@ -248,12 +252,7 @@ impl<'a> Call<'a> {
                 .chain(&rest)
                 .flat_map(|number| number.to_le_bytes()),
         );
-
-        let field = self.fields.iter().position(|known| *known == identity).unwrap_or_else(|| {
-            self.fields.push(identity);
-            self.fields.len() - 1
-        });
-        self.terms.push(Terms { budget, asked, field });
+        self.terms.push(Terms { budget, asked, id });
         self.terms.len() - 1
     }
 }

@@ -37,8 +37,8 @@ impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
     async fn new(store: S, set_clock: T) -> Self {
         // A job belongs to a lane, though these never travel by it.
         let (store, stores) = (Arc::new(store), Stores::none(Duration::from_secs(20)));
-        let lane = Link::open(Arc::clone(&store), &stores.context).await.lane();
-        Self { connection: store.connect().await.unwrap(), store, set_clock, lane }
+        let lane = Link::open(Arc::clone(&store), &stores.context).await.lane(&[]);
+        Self { connection: store.connect(0).await.unwrap(), store, set_clock, lane }
     }
 
     async fn run(&self, policy: &Arc<Policy>, plans: Vec<(Plan, bool)>, now: Micros) -> Vec<Plan> {
@@ -65,9 +65,9 @@ impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
     }
 
     async fn conforms(&self, steps: usize) {
-        for seed in 0..6 {
+        for seed in 0..8 {
             self.matches_memory(seed, steps).await;
-            self.store.clear(&[]).await.unwrap();
+            self.store.clear(0, &[]).await.unwrap();
         }
         self.a_step_back_locks_no_one_out().await;
         self.a_reset_clears_one_caller().await;
@@ -76,8 +76,12 @@ impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
     async fn matches_memory(&self, seed: u64, steps: usize) {
         // Odd seeds fill their counters with small charges; even ones often find them spent or empty.
         let (limit, stride) = if seed % 2 == 1 { (900, 2 * SECOND) } else { (30, 9 * SECOND) };
-        // Redis has a short way for subjects whose counters are all rolling.
-        let (algorithms, stride) = if seed < 4 { (ALGORITHMS, stride) } else { (["rolling"; 5], stride / 3) };
+        // Redis has a short way for subjects with no slots, and reads only the starts of long rows.
+        let (algorithms, stride) = match seed {
+            0..4 => (ALGORITHMS, stride),
+            4..6 => (["rolling"; 5], stride / 3),
+            _ => (["rolling", "fixed", "calendar", "bucket", "rolling"], stride / 3),
+        };
         let budget = |(index, algorithm)| {
             let per = if index % 2 == 0 { "address" } else { "global" };
             let name = format!("{algorithm}-{seed}-{index}");
@@ -146,7 +150,7 @@ impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
             assert!(self.charge(&policy, caller, START).await.fits);
         }
         let whose = quotagate_core::Whose::Address([192, 0, 2, 42].into());
-        self.store.clear(&policy.subject_prefix(whose)).await.unwrap();
+        self.store.clear(0, &policy.subject_prefix(whose)).await.unwrap();
         assert!(self.charge(&policy, 42, START).await.fits);
         assert!(!self.charge(&policy, 43, START).await.fits);
     }
@@ -246,7 +250,7 @@ async fn a_full_batch_of_many_counters_is_answered_in_order() {
 
 #[tokio::test]
 #[ignore = "needs Redis"]
-async fn damage_on_redis_stays_with_its_counter() {
+async fn damage_on_redis_stays_with_its_subject() {
     let server = servers::Redis::start().unwrap();
     let subject = redis(&server).await;
     let policy = Arc::new(super::policy(
@@ -259,11 +263,15 @@ async fn damage_on_redis_stays_with_its_counter() {
     };
     used(0).await;
     assert_eq!(used(10).await, [2, 2, 2, 2]);
+    // The heads start at byte 35, the names at 103 and the older charges at 135.
+    let overwrite = "redis.call('DEL', KEYS[1]) return redis.call('HSET', KEYS[1], 'of', 'another type')";
     for (second, damage, expected) in [
-        (20, &["HSET", KEY, "a/user/rolling+", "short"][..], [3, 3, 3, 3]),
-        (21, &["HSET", KEY, "a/user/rolling+", &"x".repeat(32), "other", "junk"], [4, 4, 4, 4]),
-        (22, &["HSET", KEY, "a/user/rolling", &"\u{1}".repeat(64)], [1, 5, 5, 5]),
-        (23, &["SET", KEY, "foreign"], [1, 1, 6, 6]),
+        (20, &["SETRANGE", KEY, "135", &"x".repeat(16)][..], [3, 3, 3, 3]),
+        (21, &["SETRANGE", KEY, "35", &"x".repeat(8)], [1, 1, 4, 4]),
+        (22, &["APPEND", KEY, "x"], [1, 1, 5, 5]),
+        (23, &["SETRANGE", KEY, "0", "\u{2}"], [1, 1, 6, 6]),
+        (24, &["SET", KEY, "foreign"], [1, 1, 7, 7]),
+        (25, &["EVAL", overwrite, "1", KEY], [1, 1, 8, 8]),
     ] {
         server.call(damage).unwrap();
         assert_eq!(used(second).await, expected, "{damage:?}");

@@ -63,7 +63,7 @@ impl Store for Path {
     const JOBS_PER_CALL: usize = 8;
     const IS_WATCHED: bool = true;
 
-    async fn connect(&self) -> Result<(), Fault> {
+    async fn connect(&self, _: usize) -> Result<(), Fault> {
         self.travel().await.map(drop)
     }
 
@@ -87,7 +87,7 @@ impl Store for Path {
         Ok(())
     }
 
-    async fn clear(&self, prefix: &[u8]) -> Result<(), Fault> {
+    async fn clear(&self, _: usize, prefix: &[u8]) -> Result<(), Fault> {
         self.travel().await?;
         self.server.lock().rows.retain(|id, _| !id.starts_with(prefix));
         Ok(())
