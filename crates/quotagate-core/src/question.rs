@@ -19,6 +19,19 @@ pub enum Action {
     TakeBack,
 }
 
+impl Action {
+    /// Its name in an audit record.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Charge => "charge",
+            Self::Peek => "peek",
+            Self::Partial => "partial",
+            Self::Late => "late",
+            Self::TakeBack => "refund",
+        }
+    }
+}
+
 /// How much is asked of each budget.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Amount {

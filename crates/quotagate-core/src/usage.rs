@@ -28,6 +28,9 @@ pub struct Standing {
     pub reset_seconds: u64,
     /// Whether the budget only records what it would refuse.
     pub shadow: bool,
+    /// Whether a store is away, so that these figures may be of this node's requests alone.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub this_node_only: bool,
 }
 
 impl Standing {
@@ -41,6 +44,7 @@ impl Standing {
             window_seconds: (budget.window / SECOND).unsigned_abs(),
             reset_seconds: whole_seconds(claim.reset),
             shadow: budget.when_spent == WhenSpent::Shadow,
+            this_node_only: false,
         }
     }
 }

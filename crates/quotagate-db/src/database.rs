@@ -7,11 +7,27 @@ use std::time::Duration;
 use sqlx::pool::PoolOptions;
 use sqlx::postgres::PgConnectOptions;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous};
-use sqlx::{ConnectOptions, Connection as _, PgPool, SqlitePool};
+use sqlx::{ConnectOptions, Connection as _, Executor as _, PgPool, Postgres, SqlitePool};
 
 use crate::folder::Folder;
 use crate::session::{Connection, Session, TIMEOUT, within};
 use crate::{Error, Result, migrate};
+
+const URL_OPTIONS: [&str; 13] = [
+    "sslmode",
+    "sslrootcert",
+    "sslcert",
+    "sslkey",
+    "host",
+    "hostaddr",
+    "port",
+    "dbname",
+    "user",
+    "password",
+    "application_name",
+    "options",
+    "statement-cache-capacity",
+];
 
 /// SQLite in a data folder, or PostgreSQL. Cheap to clone.
 #[derive(Clone)]
@@ -110,7 +126,14 @@ impl Pools {
     async fn postgres(options: PgConnectOptions) -> Result<Self> {
         // A pool would retry and then report only a timeout, which hides the cause.
         within(TIMEOUT, async { options.connect().await?.close().await }).await?;
-        let pool = |size| Pool::Postgres(sized(size).connect_lazy_with(options.clone()));
+        let pool = |size| {
+            // A server does not notice that a client has hung up while it waits for a lock. Without this,
+            // every retry would leave one more backend behind, until the server has none left for anyone.
+            let pool = sized::<Postgres>(size).after_connect(|connection, _| {
+                Box::pin(async move { connection.execute("SET lock_timeout = '4s'").await.map(drop) })
+            });
+            Pool::Postgres(pool.connect_lazy_with(options.clone()))
+        };
         Ok(Self { reads: pool(6), writes: pool(4) })
     }
 }
@@ -151,6 +174,15 @@ fn postgres_options(url: &str) -> Result<PgConnectOptions> {
     let after_host = rest.ok_or_else(malformed)?.split_once(['/', '?', '#']);
     if after_host.is_some_and(|(_, tail)| tail.contains('@')) {
         return Err(malformed());
+    }
+    // The driver would log any other with its value, and go on: a misspelt `sslmode` would check nothing.
+    let query = url.split_once('?').map_or("", |(_, query)| query);
+    let mut names = query.split('&').filter_map(|option| option.split(['=', '[', '%']).next());
+    if names.any(|name| !name.is_empty() && !URL_OPTIONS.contains(&name)) {
+        return Err(Error::invalid(
+            "database",
+            format!("has an option other than {}", URL_OPTIONS.join(", ")),
+        ));
     }
     let mut options: PgConnectOptions = url.parse().map_err(|_| malformed())?;
     if options.get_application_name().is_none() {

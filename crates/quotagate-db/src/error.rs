@@ -16,6 +16,16 @@ pub enum Error {
         /// What it must be instead.
         problem: String,
     },
+    /// One of several new keys is not acceptable. None was made.
+    #[error("`keys[{index}].{field}` {problem}")]
+    InvalidKey {
+        /// Its position, from 0.
+        index: usize,
+        /// The field at fault.
+        field: &'static str,
+        /// What it must be instead.
+        problem: String,
+    },
     /// No key has the id that was given.
     #[error("no key has this id")]
     NoSuchKey,

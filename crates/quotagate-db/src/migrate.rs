@@ -33,6 +33,7 @@ pub(crate) async fn run(session: Session) -> Result<String> {
     let mut tx = session.begin_write().await?;
     tx.be_patient();
     if tx.is_postgres() {
+        tx.run("SET LOCAL lock_timeout = 0").await?;
         tx.execute("SELECT pg_advisory_xact_lock($1)", &values![ADVISORY_LOCK]).await?;
         tx.run("SET LOCAL client_min_messages = warning").await?;
     }

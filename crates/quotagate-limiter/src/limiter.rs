@@ -173,7 +173,13 @@ impl Limiter {
     ) -> Vec<Standing> {
         let policy = self.policy();
         let plan = policy.usage_plan(party, address, item);
-        policy.standings(&self.charge(&policy, plan, self.now()).await.plan)
+        let decision = self.charge(&policy, plan, self.now()).await;
+        let this_node_only = decision.backend == Backend::Fallback;
+        policy
+            .standings(&decision.plan)
+            .into_iter()
+            .map(|standing| Standing { this_node_only, ..standing })
+            .collect()
     }
 
     /// Clears counts, here and in the stores; one that is away follows when it is back. Requests in

@@ -101,7 +101,7 @@ impl Visit<'_> {
             if let Some(mut receipt) = decision.receipt.take() {
                 receipt.answered(StatusCode::UNAUTHORIZED, &HeaderMap::new());
             }
-            self.trace.outcome = Outcome::Denied;
+            (self.trace.outcome, self.trace.denied) = (Outcome::Denied, true);
             if let (Denial::TooManyChecks(refused), Verdict::Pass) = (denied, decision.plan.verdict()) {
                 (self.policy, decision.plan) = (Arc::clone(&refused.policy), refused.plan.clone());
                 denial = None;

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderMap, Response};
-use quotagate_core::{Facts, Matched, Problem, Question, SPENT, TrustedProxies, Verdict};
+use quotagate_core::{Action, Amount, Facts, Matched, Problem, Question, SPENT, TrustedProxies, Verdict};
 use quotagate_limiter::{Limiter, warn_rarely};
 
 use crate::decide::{Ruling, Steps};
 use crate::gate::Gate;
 use crate::identify::{Caller, Profile};
-use crate::record::Outcome;
+use crate::record::{Asked, Outcome};
 use crate::request_id::REQUEST_ID;
 use crate::visit::Visit;
 
@@ -60,6 +60,15 @@ impl Visit<'_> {
         known: Option<Arc<Profile>>,
         question: &Question<'_>,
     ) -> Ruling {
+        if !question.budgets.is_empty()
+            || (question.action, question.amount) != (Action::Charge, Amount::Hits(1))
+        {
+            let (Amount::Hits(cost) | Amount::Units(cost)) = question.amount;
+            let names = question.budgets.iter().map(|&at| self.policy.budgets()[at as usize].name.as_str());
+            let budgets = names.collect::<Vec<_>>().join(",");
+            self.trace.asked =
+                Some(Box::new(Asked { action: question.action.name(), budgets, cost: Some(cost) }));
+        }
         let ruling = self.decide_by(&self.gate.limiter, facts, known, Steps::Ask(question)).await;
         let plan = &ruling.decision.plan;
         if facts.address.is_none() && plan.claims.iter().any(|claim| plan.subject(claim).lacks_address()) {
@@ -81,6 +90,11 @@ impl Visit<'_> {
     pub fn note(&mut self, method: &str, path: &str, caller: Option<Caller>) {
         self.trace.describe(&Facts::new(method, path, None), &Matched::default());
         (self.caller, self.trace.outcome) = (caller, Outcome::Exempt);
+    }
+
+    /// Gives the record of a call that ends a receipt its action.
+    pub fn note_action(&mut self, action: &'static str) {
+        self.trace.asked = Some(Box::new(Asked { action, budgets: String::new(), cost: None }));
     }
 
     /// Ends it with a problem of the call itself, and gives the answer.

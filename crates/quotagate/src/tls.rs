@@ -1,13 +1,17 @@
 //! TLS settings, for serving and for calling out.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
+use parking_lot::RwLock;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio_rustls::TlsAcceptor;
 
 use crate::cli::BadInput;
@@ -16,7 +20,42 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
-pub(crate) fn acceptor(chain: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> {
+/// The certificate that new connections get.
+#[derive(Debug)]
+struct Current(RwLock<Arc<CertifiedKey>>);
+
+impl ResolvesServerCert for Current {
+    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        Some(Arc::clone(&self.0.read()))
+    }
+}
+
+/// Serves the certificate in these files, and reads them again on each SIGHUP.
+pub(crate) fn acceptor(chain: PathBuf, key: PathBuf) -> anyhow::Result<TlsAcceptor> {
+    let current = Arc::new(Current(RwLock::new(read(&chain, &key)?)));
+    let mut config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_cert_resolver(current.clone());
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    let mut hangups = signal(SignalKind::hangup())?;
+    tokio::spawn(async move {
+        while hangups.recv().await.is_some() {
+            match read(&chain, &key) {
+                Ok(renewed) => {
+                    *current.0.write() = renewed;
+                    tracing::info!("certificate reloaded");
+                }
+                Err(error) => {
+                    tracing::error!("certificate not reloaded, and the old one stays in use: {error}")
+                }
+            }
+        }
+    });
+    Ok(Arc::new(config).into())
+}
+
+fn read(chain: &Path, key: &Path) -> anyhow::Result<Arc<CertifiedKey>> {
     let unreadable = |flag: &str, what: &str, path: &Path| {
         BadInput(format!("{flag}: cannot read {} as a PEM {what}", path.display()))
     };
@@ -24,15 +63,10 @@ pub(crate) fn acceptor(chain: &Path, key: &Path) -> anyhow::Result<TlsAcceptor> 
         .with_context(|| unreadable("--tls-cert", "certificate", chain))?;
     let private_key =
         PrivateKeyDer::from_pem_file(key).with_context(|| unreadable("--tls-key", "private key", key))?;
-    let mut config = ServerConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(certificates, private_key)
-        .with_context(|| {
-            BadInput(format!("{} and {} are not a certificate and its key", chain.display(), key.display()))
-        })?;
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    Ok(Arc::new(config).into())
+    let certified = CertifiedKey::from_der(certificates, private_key, &provider()).with_context(|| {
+        BadInput(format!("{} and {} are not a certificate and its key", chain.display(), key.display()))
+    })?;
+    Ok(Arc::new(certified))
 }
 
 /// Trusts the system's roots, or those in `SSL_CERT_FILE`.

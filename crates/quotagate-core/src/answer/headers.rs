@@ -55,7 +55,7 @@ pub(crate) struct HeaderStyles(u8);
 impl HeaderStyles {
     pub(crate) const IETF: Self = Self(1);
     pub(super) const TRIO: Self = Self(2);
-    pub(super) const X_RATELIMIT: Self = Self(4);
+    pub(crate) const X_RATELIMIT: Self = Self(4);
     pub(crate) const NAMES: [(&str, Self); 3] =
         [("ietf", Self::IETF), ("trio", Self::TRIO), ("x-ratelimit", Self::X_RATELIMIT)];
 
@@ -63,7 +63,7 @@ impl HeaderStyles {
         Self(self.0 | other.0)
     }
 
-    pub(super) fn has(self, style: Self) -> bool {
+    pub(crate) fn has(self, style: Self) -> bool {
         self.0 & style.0 != 0
     }
 }

@@ -55,6 +55,10 @@ impl Pattern {
         Ok(pattern)
     }
 
+    pub(crate) fn takes_a_method(&self, is_wanted: impl Fn(&str) -> bool) -> bool {
+        Methods::NAMES.into_iter().any(|name| is_wanted(name) && self.methods.intersects(Methods::of(name)))
+    }
+
     fn push(&mut self, segment: &str) -> Result<(), Fault> {
         let fault = |what: &str, fix: &str| Err(Fault::new(format!("in {:?}, {what}", self.text), fix));
         let is_name = |name: &&str| {

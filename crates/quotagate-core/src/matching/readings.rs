@@ -16,7 +16,7 @@ pub(super) struct Methods(u32);
 
 impl Methods {
     #[rustfmt::skip]
-    const NAMES: [&str; 21] = [
+    pub(super) const NAMES: [&str; 21] = [
         "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "QUERY", "TRACE", "CONNECT", "PROPFIND",
         "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH", "PURGE", "MERGE",
     ];

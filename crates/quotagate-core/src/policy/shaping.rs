@@ -155,8 +155,7 @@ impl Policy {
     }
 
     fn find_shaping(&self, facts: &Facts, matched: &Matched) -> Option<Box<Shaping>> {
-        let reads = matches!(facts.method, "GET" | "HEAD");
-        let writes = !reads && !matches!(facts.method, "OPTIONS" | "TRACE" | "QUERY");
+        let (reads, writes) = (is_read(facts.method), is_write(facts.method));
         let routes = || matched.routes.iter();
         let mut shaping = Shaping { outdates_cache: writes && self.shapes.caches, ..Shaping::default() };
         // A route that only another reading meets cannot raise the ceiling of the one that is meant.
@@ -215,4 +214,12 @@ impl Policy {
         }
         features
     }
+}
+
+pub(super) fn is_read(method: &str) -> bool {
+    matches!(method, "GET" | "HEAD")
+}
+
+pub(super) fn is_write(method: &str) -> bool {
+    !is_read(method) && !matches!(method, "OPTIONS" | "TRACE" | "QUERY")
 }

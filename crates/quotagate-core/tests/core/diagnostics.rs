@@ -61,6 +61,9 @@ fn what_would_be_misread_is_an_error_with_a_fix() {
         ("success = 200", "count = \"failures\""),
         ("count = \"failures\"\nsuccess = \"20x\"", "not a status"),
         ("algorithm = \"concurrent\"\ncount = \"failures\"", "requests in flight"),
+        ("header_suffix = \"day\"", "\"x-ratelimit\" in `headers`"),
+        ("[[route]]\nmatch = [\"GET /a\", \"OPTIONS /b\"]\nidempotency = true", "only writes"),
+        ("[[route]]\nmatch = \"POST /a\"\ncache = true", "only answers to GET"),
         ("cost = -1", "positive whole number"),
         ("cost = 1.000", "whole number"),
         ("exempt = \"/health\"", "top of the file"),
@@ -140,4 +143,21 @@ fn deep_nesting_and_cut_files_are_errors_not_crashes() {
     for (end, _) in whole.char_indices().skip(1) {
         assert!(errors(&whole[..end], Some(&whole[..end])).contains("--> policy.toml:"), "{end}");
     }
+}
+
+#[test]
+fn the_lines_of_some_other_file_are_not_quoted() {
+    for line in [
+        "192.0.2.1 - - [04/Mar/2026:10:05:00 +0000] \"GET /?token=hunter2 HTTP/1.1\" 200 52\n",
+        "{\"uri\": \"/?token=hunter2\"}\n",
+        "time=10:05 token=hunter2\n",
+    ] {
+        let text = errors(&line.repeat(50), None);
+        assert!(
+            text.contains("not a policy") && text.lines().count() < 6 && !text.contains("hunter2"),
+            "{text}"
+        );
+        assert!(!errors("", Some(&line.repeat(50))).contains("hunter2"));
+    }
+    assert!(!errors("TOKEN = \"hunter2\"", None).contains("hunter2"));
 }

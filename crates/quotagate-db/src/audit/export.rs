@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use super::Record;
 
-const COLUMNS: [&str; 15] = [
+const COLUMNS: [&str; 17] = [
     "time",
     "kind",
     "request_id",
@@ -24,6 +24,8 @@ const COLUMNS: [&str; 15] = [
     "action",
     "target",
     "lost",
+    "denied",
+    "cost",
 ];
 
 /// A file format for records.

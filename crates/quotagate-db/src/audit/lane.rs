@@ -35,7 +35,7 @@ impl Lane {
         let part = match (entry.user, entry.event) {
             (Some(user), _) if !user.is_empty() => part_of_user(user),
             (_, Event::Admin { .. }) => SYSTEM_PART,
-            (_, Event::Request) => ANONYMOUS_PART,
+            (_, Event::Request | Event::Question { .. }) => ANONYMOUS_PART,
         };
         Self { part, slow: entry.duration_us > SLOW_US }
     }

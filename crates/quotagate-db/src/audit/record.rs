@@ -31,6 +31,8 @@ pub struct Entry<'a> {
     pub item: Option<&'a str>,
     /// The budget that refused, or would have.
     pub budget: Option<&'a str>,
+    /// Whether the gateway turned it away for its credentials or its form, even if a 429 then came first.
+    pub denied: bool,
     /// How long it took, in microseconds.
     pub duration_us: u64,
 }
@@ -41,6 +43,15 @@ pub enum Event<'a> {
     /// A request to the API.
     #[default]
     Request,
+    /// A request to the decision port that asks for more than the usual charge.
+    Question {
+        /// What was asked, such as `peek`.
+        action: &'a str,
+        /// The budgets that it named, with commas between.
+        budgets: &'a str,
+        /// The units or hits that it asked for.
+        cost: Option<u64>,
+    },
     /// A change made through the admin API or a page.
     Admin {
         /// What was done, such as `key.revoke`.
@@ -90,14 +101,20 @@ pub struct Record {
     pub item: Option<String>,
     /// The budget that refused, or would have.
     pub budget: Option<String>,
+    /// Whether the gateway turned it away for its credentials or its form. If not, a 401 or 403 is the API's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub denied: bool,
     /// How long it took.
     pub duration_ms: f64,
-    /// What an admin change did.
+    /// What an admin change did, or what a call to the decision port asked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub action: Option<String>,
-    /// What an admin change was done to.
+    /// What an admin change was done to, or the budgets that a call named.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
+    /// The units or hits that a call asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost: Option<u64>,
     /// How many records a gap stands for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lost: Option<u64>,

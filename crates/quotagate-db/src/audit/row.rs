@@ -5,10 +5,10 @@
 //! | 8 | Unix milliseconds |
 //! | 6 | Microseconds taken, or the size of a gap |
 //! | 2 | Status |
-//! | 1 | Kind |
+//! | 1 | Kind, and in the highest bit whether it was denied |
 //! | 1 | How the request id is written |
 //! | 2 | Length of the path, which follows the other fields |
-//! | 9 | Length of each [`Field`] |
+//! | 10 | Length of each [`Field`] |
 
 use std::borrow::Cow;
 use std::net::IpAddr;
@@ -19,7 +19,7 @@ use uuid::Uuid;
 
 use super::{Entry, Event, Kind, Record};
 
-const FIELDS: usize = 9;
+const FIELDS: usize = 10;
 const LENGTHS_AT: usize = 20;
 const HEAD: usize = LENGTHS_AT + FIELDS;
 const MAX_FIELD: usize = u8::MAX as usize;
@@ -27,6 +27,8 @@ const MAX_PATH: usize = 2048;
 const MAX_NUMBER: u64 = (1 << 48) - 1;
 /// The start of the year 9999.
 const MAX_TIME_MS: i64 = 253_370_764_800_000;
+
+const DENIED: u8 = 0x80;
 
 const ID_TEXT: u8 = 0;
 const ID_HYPHENATED_UUID: u8 = 1;
@@ -42,18 +44,21 @@ pub(super) enum Field {
     Item,
     Action,
     Target,
+    Cost,
     Budget,
     Method,
 }
 
 /// Appends the entry to `out`.
 pub(super) fn encode(entry: &Entry<'_>, out: &mut Vec<u8>) {
-    let (kind, action, target) = match entry.event {
-        Event::Request => (Kind::Request, "", ""),
-        Event::Admin { action, target } => (Kind::Admin, action, target),
+    let (kind, action, target, cost) = match entry.event {
+        Event::Request => (Kind::Request, "", "", None),
+        Event::Question { action, budgets, cost } => (Kind::Request, action, budgets, cost),
+        Event::Admin { action, target } => (Kind::Admin, action, target, None),
     };
     let start = out.len();
     out.extend_from_slice(&head(entry.time_ms, entry.duration_us, entry.status, kind));
+    out[start + 16] |= if entry.denied { DENIED } else { 0 };
     let mut lengths = [0; FIELDS];
     lengths[Field::Address as usize] = entry.address.map_or(0, |address| push_address(address, out));
     lengths[Field::User as usize] = push_text(entry.user.unwrap_or_default(), out);
@@ -62,6 +67,7 @@ pub(super) fn encode(entry: &Entry<'_>, out: &mut Vec<u8>) {
     lengths[Field::Item as usize] = push_text(entry.item.unwrap_or_default(), out);
     lengths[Field::Action as usize] = push_text(action, out);
     lengths[Field::Target as usize] = push_text(target, out);
+    lengths[Field::Cost as usize] = cost.map_or(0, |cost| push_text(&cost.to_string(), out));
     lengths[Field::Budget as usize] = push_text(entry.budget.unwrap_or_default(), out);
     lengths[Field::Method as usize] = push_text(entry.method, out);
     let path = &entry.path.as_bytes()[..entry.path.floor_char_boundary(MAX_PATH)];
@@ -163,7 +169,7 @@ impl<'a> Row<'a> {
     }
 
     pub(super) fn kind(self) -> Kind {
-        match self.head[16] {
+        match self.head[16] & !DENIED {
             0 => Kind::Request,
             1 => Kind::Admin,
             _ => Kind::Gap,
@@ -202,9 +208,11 @@ impl<'a> Row<'a> {
             key: optional(Field::Key),
             item: optional(Field::Item),
             budget: optional(Field::Budget),
+            denied: self.head[16] & DENIED != 0,
             duration_ms: if is_gap { 0.0 } else { number as f64 / 1000.0 },
             action: optional(Field::Action),
             target: optional(Field::Target),
+            cost: optional(Field::Cost).and_then(|digits| digits.parse().ok()),
             lost: is_gap.then_some(number),
         }
     }

@@ -13,7 +13,10 @@ use crate::{Error, Page, Paging, Result};
 impl Directory {
     /// Makes a key, and its user if they are new. The caps are exact, also across nodes.
     pub async fn create_key(&self, new: NewKey, caps: KeyCaps, now: Timestamp) -> Result<IssuedKey> {
-        self.create_keys(vec![new], caps, now).await?.pop().ok_or(Error::NoSuchKey)
+        match self.create_keys(vec![new], caps, now).await {
+            Err(Error::InvalidKey { field, problem, .. }) => Err(Error::Invalid { field, problem }),
+            made => made?.pop().ok_or(Error::NoSuchKey),
+        }
     }
 
     /// Makes all of these keys, in their order, or none.
@@ -27,7 +30,11 @@ impl Directory {
         let mut secrets = Vec::with_capacity(new.len());
         for (id, new) in secret::ids(new.len())?.zip(new) {
             let secret = secret::generate()?;
-            rows.push(new_row(id, new, &secret, now)?);
+            let row = new_row(id, new, &secret, now).map_err(|error| match error {
+                Error::Invalid { field, problem } => Error::InvalidKey { index: rows.len(), field, problem },
+                other => other,
+            });
+            rows.push(row?);
             secrets.push(secret);
         }
         let mut users: Vec<&str> = rows.iter().map(|row| row.key.user.as_str()).collect();

@@ -1,12 +1,29 @@
 //! The name of a record.
 
+use std::fmt;
+
 use sha2::{Digest, Sha256};
 
 /// A hash of an `Idempotency-Key` and whose it is, so that neither is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RecordId(pub(super) [u8; 32]);
 
+/// Its text, by which an operator can free it whoever its owner is.
+impl fmt::Display for RecordId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|byte| write!(out, "{byte:02x}"))
+    }
+}
+
 impl RecordId {
+    /// Reads what [`fmt::Display`] writes.
+    pub fn parse(text: &str) -> Option<Self> {
+        let digits: Vec<u32> = text.trim().chars().map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
+        let (pairs, []) = digits.as_chunks::<2>() else { return None };
+        let bytes: Vec<_> = pairs.iter().map(|[high, low]| (high << 4 | low) as u8).collect();
+        bytes.try_into().ok().map(Self)
+    }
+
     /// A signed-in user's key.
     pub fn of_user(user: &str, key: &[u8]) -> Self {
         Self::of("user", user.as_bytes(), key)

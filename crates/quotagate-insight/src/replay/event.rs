@@ -14,6 +14,8 @@ pub(super) struct Event<'a> {
     pub(super) address: Option<IpAddr>,
     pub(super) status: u16,
     pub(super) source: Source,
+    /// Whether the gateway turned it away for its credentials, which no log holds.
+    pub(super) denied: bool,
     pub(super) method: &'a str,
     /// The path and query.
     pub(super) target: &'a str,
@@ -39,7 +41,7 @@ impl<'a> Event<'a> {
         let texts = [self.method, self.target, self.host, self.user, self.key];
         out.extend_from_slice(&self.end.unwrap_or(Self::NO_END).to_le_bytes());
         out.extend_from_slice(&self.status.to_le_bytes());
-        out.push(self.source as u8);
+        out.push((self.source as u8) << 1 | u8::from(self.denied));
         match self.address {
             None => out.push(0),
             Some(IpAddr::V4(address)) => {
@@ -63,6 +65,7 @@ impl<'a> Event<'a> {
         let end = Some(Micros::from_le_bytes(take(&mut bytes)?)).filter(|&end| end != Self::NO_END);
         let status = u16::from_le_bytes(take(&mut bytes)?);
         let [source, family] = take(&mut bytes)?;
+        let (source, denied) = (source >> 1, source & 1 == 1);
         let source =
             *[Source::AccessLog, Source::AuditPassed, Source::AuditRefused].get(usize::from(source))?;
         let address = match family {
@@ -78,7 +81,7 @@ impl<'a> Event<'a> {
             Some(text)
         };
         let (method, target, host, user) = (next()?, next()?, next()?, next()?);
-        Some(Self { time, end, address, status, source, method, target, host, user, key: rest })
+        Some(Self { time, end, address, status, source, denied, method, target, host, user, key: rest })
     }
 }
 

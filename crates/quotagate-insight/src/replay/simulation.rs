@@ -102,6 +102,7 @@ impl Simulation {
         let party = match matched.auth() {
             _ if matched.preflight => Party::Anonymous,
             Auth::Ignore => Party::Anonymous,
+            _ if event.denied => Party::Stranger,
             _ if !event.user.is_empty() => Party::SignedIn(&person),
             Auth::Required | Auth::ItemKey if surely_anonymous => Party::Stranger,
             _ => Party::Anonymous,

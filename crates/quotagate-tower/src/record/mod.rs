@@ -35,7 +35,18 @@ pub(crate) struct Trace {
     /// The position of the budget that refused, or would have.
     blamed: Option<u32>,
     pub(crate) outcome: Outcome,
+    /// Stays set if a budget then refuses the request.
+    pub(crate) denied: bool,
+    pub(crate) asked: Option<Box<Asked>>,
     pub(crate) status: Option<StatusCode>,
+}
+
+/// What a call to the decision port asked, where that is more than the usual charge.
+#[cfg_attr(not(feature = "sql"), allow(dead_code))]
+pub(crate) struct Asked {
+    pub(crate) action: &'static str,
+    pub(crate) budgets: String,
+    pub(crate) cost: Option<u64>,
 }
 
 impl Trace {
@@ -103,7 +114,14 @@ impl Visit<'_> {
         let budget = blamed.and_then(|at| self.policy.budgets().get(at as usize));
         quotagate_db::Entry {
             time_ms: self.now.wall / 1000,
-            event: quotagate_db::Event::Request,
+            event: self.trace.asked.as_deref().map_or(quotagate_db::Event::Request, |asked| {
+                quotagate_db::Event::Question {
+                    action: asked.action,
+                    budgets: &asked.budgets,
+                    cost: asked.cost,
+                }
+            }),
+            denied: self.trace.denied || self.trace.outcome == Outcome::Denied,
             request_id: self.request_id(),
             method: text.get(..*method_end).unwrap_or_default(),
             path: text.get(*method_end..*path_end).unwrap_or_default(),

@@ -67,6 +67,9 @@ impl From<Error> for Failure {
         let detail = error.to_string();
         match error {
             Error::Invalid { field, problem } => Self::invalid(field, problem),
+            Error::InvalidKey { index, field, problem } => {
+                Self::invalid(&format!("keys[{index}].{field}"), problem)
+            }
             Error::NoSuchKey => Self::not_found(detail),
             Error::KeyEnded => Self::new(StatusCode::CONFLICT, "key_ended", detail),
             Error::TooManyKeys { .. } => Self::new(StatusCode::CONFLICT, "too_many_keys", detail),

@@ -10,13 +10,15 @@ use super::call::Call;
 use super::input::Body;
 use super::{Failure, Result, State};
 
-/// A user's key.
+/// A user's key, or anyone's by its record.
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct StuckKey {
-    user: String,
+    user: Option<String>,
     /// As it was sent in `Idempotency-Key`, quoted or bare.
-    key: String,
+    key: Option<String>,
+    /// In place of both: the `record` of the 409 that a retry gets.
+    record: Option<String>,
 }
 
 /// Free an idempotency key whose outcome is unknown
@@ -29,16 +31,27 @@ pub(super) async fn free_key(
     call: Extension<Call>,
     Body(stuck): Body<StuckKey>,
 ) -> Result<StatusCode> {
-    let StuckKey { user, key } = stuck;
-    let id = RecordId::of_user(&user, &RecordId::unquote(key.as_bytes()));
+    let (id, absent) = match (&stuck.user, &stuck.key, &stuck.record) {
+        (Some(user), Some(key), None) => {
+            (RecordId::of_user(user, &RecordId::unquote(key.as_bytes())), "this user has no such key")
+        }
+        (None, None, Some(record)) => {
+            let malformed = || Failure::invalid("record", "must be the 64 digits of a 409's `record`");
+            (RecordId::parse(record).ok_or_else(malformed)?, "there is no such record")
+        }
+        (_, _, Some(_)) => return Err(Failure::invalid("record", "cannot go with `user` or `key`")),
+        (None, ..) => return Err(Failure::invalid("user", "is required, unless there is a `record`")),
+        (_, None, _) => return Err(Failure::invalid("key", "is required with a `user`")),
+    };
     let conflict = |code, detail| Err(Failure::new(StatusCode::CONFLICT, code, detail));
     match admin.storage.idempotency.free(id).await? {
-        Freeing::Absent => Err(Failure::not_found("this user has no such key")),
+        Freeing::Absent => Err(Failure::not_found(absent)),
         Freeing::Running => conflict("key_running", "the request with this key is still running"),
         Freeing::Answered => conflict("key_answered", "this key has a stored answer, which a retry gets"),
         Freeing::Freed => {
-            let entry = call.entry(StatusCode::NO_CONTENT, "idempotency.free", &user);
-            admin.storage.audit.record(Entry { user: Some(&user), ..entry });
+            let target = stuck.user.clone().unwrap_or_else(|| id.to_string());
+            let entry = call.entry(StatusCode::NO_CONTENT, "idempotency.free", &target);
+            admin.storage.audit.record(Entry { user: stuck.user.as_deref(), ..entry });
             Ok(StatusCode::NO_CONTENT)
         }
     }

@@ -32,7 +32,7 @@ pub(super) struct Subject {
 #[derive(Serialize, ToSchema)]
 pub(super) struct Usage {
     /// Each has `budget`, `counter` (whose it is), `limit`, `used`, `remaining`, `window_seconds`,
-    /// `reset_seconds` (until more units arrive) and `shadow`.
+    /// `reset_seconds` (until more units arrive) and `shadow`. While a store is away, `this_node_only` is true.
     #[schema(value_type = Vec<Object>)]
     counters: Vec<Standing>,
 }

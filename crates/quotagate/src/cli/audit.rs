@@ -153,7 +153,14 @@ impl Row for Record {
 
     fn cells(&self) -> Vec<String> {
         let what = match self.kind {
-            Kind::Request => format!("{} {}", self.method, self.path),
+            Kind::Request => {
+                let asked =
+                    [self.action.clone(), self.cost.map(|cost| cost.to_string()), self.target.clone()];
+                let notes: Vec<_> =
+                    asked.into_iter().flatten().chain(self.denied.then(|| "denied".into())).collect();
+                let notes = if notes.is_empty() { String::new() } else { format!(" ({})", notes.join(" ")) };
+                format!("{} {}{notes}", self.method, self.path)
+            }
             Kind::Admin => format!("{} {}", optional(self.action.as_ref()), optional(self.target.as_ref())),
             Kind::Gap => format!("{} records were lost", optional(self.lost)),
         };

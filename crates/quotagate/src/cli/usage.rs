@@ -42,6 +42,8 @@ struct Counter {
     window_seconds: i64,
     reset_seconds: i64,
     shadow: bool,
+    #[serde(default)]
+    this_node_only: bool,
 }
 
 impl Usage {
@@ -49,10 +51,17 @@ impl Usage {
         note_if_address(self.user.as_deref());
         self.target.run(async |admin| {
             let usage: Value = admin.call(Method::GET, &["usage"])?.query(&self).read().await?;
+            let counters = Vec::<Counter>::deserialize(&usage["counters"])?;
+            if counters.iter().any(|counter| counter.this_node_only) {
+                let _ = writeln!(
+                    std::io::stderr(),
+                    "note: a store is unavailable, so these may be this node's counts alone"
+                );
+            }
             if self.json {
                 return super::print(&format!("{usage}\n"));
             }
-            show(&Vec::<Counter>::deserialize(&usage["counters"])?, false)
+            show(&counters, false)
         })
     }
 }

@@ -51,7 +51,7 @@ impl Gateway {
         let (public_address, decide) = (flags.public_address(upstream.is_some()), flags.decide.check()?);
         let token = flags.admin_token.as_deref().map(Token::given).transpose()?;
         let certificate = flags.tls_cert.zip(flags.tls_key);
-        let tls = certificate.map(|(chain, key)| crate::tls::acceptor(&chain, &key)).transpose()?;
+        let tls = certificate.map(|(chain, key)| crate::tls::acceptor(chain, key)).transpose()?;
         let scheme = if tls.is_some() { "https" } else { "http" };
 
         let stores = flags.counts.check()?;

@@ -17,6 +17,13 @@ async fn a_bad_request_gets_a_problem_that_names_the_field() {
         ("POST /v1/keys", r#"{"user": "ada", "limit": -1}"#, "limit"),
         ("POST /v1/keys", r#"{"user": "ada", "expires_at": "2001-01-01T00:00Z"}"#, "expires_at"),
         ("POST /v1/keys/bulk", r#"{"keys": [{"user": "ada"}, {}]}"#, "keys[1].user"),
+        (
+            "POST /v1/keys/bulk",
+            r#"{"keys": [{"user": "ada"}, {"user": "bob", "limit": 0}]}"#,
+            "keys[1].limit",
+        ),
+        ("POST /v1/idempotency/free", r#"{"record": "abc"}"#, "record"),
+        ("POST /v1/idempotency/free", r#"{"user": "ada"}"#, "key"),
         ("POST /v1/keys/bulk", r#"{"keys": []}"#, "keys"),
         ("POST /v1/keys/key_1/rotate?grace_seconds=5", "", "grace_seconds"),
         ("DELETE /v1/keys/key_1?dry_run=1", "", "dry_run"),

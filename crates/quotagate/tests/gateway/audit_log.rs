@@ -95,3 +95,13 @@ async fn a_head_that_cannot_be_parsed_has_a_record_too() {
             .await;
     }
 }
+
+#[tokio::test]
+async fn a_search_by_secret_or_backwards_in_time_is_refused() {
+    let (gateway, _upstream) = crate::support::serve("").await;
+    let key = gateway.key("ada").await;
+    let error = gateway.scratch.run(&["audit", "--key", &key.secret], 2).await.log();
+    assert!(error.contains("--key") && error.contains("secret") && !error.contains(&key.secret), "{error}");
+    let backwards = ["audit", "--since", "2026-03-02", "--until", "2026-03-01"];
+    assert!(gateway.scratch.run(&backwards, 2).await.log().contains("--since is later than --until"));
+}

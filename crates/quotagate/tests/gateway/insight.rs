@@ -153,3 +153,26 @@ async fn explain_knows_the_gateways_own_paths() {
         assert!(!answer.contains("budget api") && !answer.contains("optional"), "{answer}");
     }
 }
+
+#[tokio::test]
+async fn replay_tells_the_gateways_401_and_403_from_the_apis() {
+    let policy =
+        budget("all", 3, "per = \"global\"") + "[[route]]\nmatch = \"/private\"\nscopes = [\"read\"]";
+    let (gateway, _upstream) = serve(&policy).await;
+    let unscoped = gateway.key("ada").await;
+    for _ in 0..4 {
+        gateway.get("/").bearer("qg_wrong").await.assert_status(401);
+        gateway.get("/private").bearer(&unscoped.secret).await.assert_status(403);
+    }
+    for status in [401, 401, 401, 429] {
+        gateway.get("/").answered(401).await.assert_status(status);
+    }
+    until("every record", async || gateway.records(&["--kind", "request"]).await.len() == 12).await;
+    assert_eq!(gateway.records(&[]).await.iter().filter(|record| record["denied"] == true).count(), 8);
+    for format in ["--json", "--csv"] {
+        gateway.scratch.write("export", gateway.cli(&["audit", format]).await);
+        let report = &gateway.cli(&["replay", "policy.toml", "export", "--json"]).await;
+        let same = json!({"refused_before": 1, "newly_refused": 0, "no_longer_refused": 0});
+        assert_eq!(serde_json::from_str::<Value>(report).unwrap()["against_log"], same, "{format}");
+    }
+}

@@ -11,6 +11,7 @@ mod admin_usage;
 mod audit_log;
 mod callers;
 mod client;
+mod cluster;
 mod commands;
 mod cors;
 mod counting;

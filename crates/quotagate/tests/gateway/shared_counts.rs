@@ -185,10 +185,19 @@ async fn tls_and_passwords_are_checked_and_never_shown() {
     assert_mentions(&gateway.logged("may evict").await, &["volatile-lru", "noeviction"]);
 
     let wrong_password = url.replace(Redis::PASSWORD, "scratch-mistake");
-    for (setup, cause) in [(setup(&url), "certificate"), (trusting(&wrong_password), "WRONGPASS")] {
+    for (setup, hint) in [
+        (setup(&url), "SSL_CERT_FILE"),
+        (trusting(&wrong_password), "user and password"),
+        (setup(&url.replace("rediss", "redis")), "write rediss"),
+        (setup(&redis.url().replace("redis:", "rediss:")), "write redis in"),
+        (setup(&redis.url().replace("redis:", "redis+cluster:")), "for one server"),
+    ] {
         let (gateway, _upstream) = setup.serve().await;
         assert_eq!(gateway.get("/").await.assert_status(200).header(BACKEND), Some("memory"));
-        assert_mentions(&gateway.logged("store unavailable").await, &[cause]);
+        assert_mentions(&gateway.logged("store unavailable").await, &[hint]);
+        // The connection is tried again four times a second.
+        tokio::time::sleep(std::time::Duration::from_millis(400)).await;
+        assert_eq!(gateway.log_lines(hint).len(), 1, "{}", gateway.log());
         assert!(!gateway.log().contains("scratch-"));
     }
 }

@@ -213,3 +213,61 @@ async fn a_crash_does_not_bring_back_counts_that_were_reset() {
     gateway.cli(&["reset", "--all"]).await;
     gateway.restart().await.get("/").await.assert_status(200);
 }
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn a_restart_is_one_outage_for_all_workers_and_usage_says_whose_counts_it_shows() {
+    let mut redis = Redis::start().unwrap();
+    let ([node], _upstream) = nodes(&policy(""), &["--redis", &redis.url()]).await;
+    // Connections go to the workers in turn, and each opens its own to Redis.
+    for _ in 0..4 {
+        assert!(!has_fallen_back(&node).await);
+    }
+    let usage = async || node.scratch.run(&["usage", "--address", "127.0.0.1", "--json"], 0).await;
+    assert!(!usage().await.stdout().contains("this_node_only"));
+    redis.stop().unwrap();
+    assert!(has_fallen_back(&node).await);
+    redis.start_again().unwrap();
+    node.logged("store is back").await;
+    for _ in 0..4 {
+        assert!(!has_fallen_back(&node).await);
+    }
+    assert_eq!(metric(&node, "store_outages_total", "redis").await, 1);
+
+    redis.stop().unwrap();
+    let usage = usage().await;
+    assert!(
+        usage.stdout().contains("\"this_node_only\":true")
+            && usage.log().contains("this node's counts alone")
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn every_worker_says_memory_once_one_has_met_the_outage() {
+    let redis = Redis::start().unwrap();
+    let policy = "headers = [\"x-ratelimit\"]\n".to_owned() + &budget("api", 1, "match = [\"/tight\"]");
+    let ([node], _upstream) = nodes(&policy, &["--redis", &redis.url(), "--store-timeout", "200ms"]).await;
+    for status in [200, 429, 429, 429] {
+        node.get("/tight").await.assert_status(status);
+    }
+    redis.freeze().unwrap();
+    assert!(has_fallen_back(&node).await);
+    for _ in 0..4 {
+        assert_eq!(node.get("/tight").await.assert_status(429).header("x-ratelimit-backend"), Some("memory"));
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_by_memory_names_a_durable_budgets_longer_wait_after_a_crash() {
+    let day = "[budget.day]\nmatch = [\"/export\"]\nlimit = 1\nwindow = \"1d\"\ndurable = true\n";
+    let ([gateway], _upstream) = nodes(&(budget("hour", 1, "") + day), &[]).await;
+    gateway.get("/export").await.assert_status(200);
+    let gateway = gateway.restart().await;
+    gateway.get("/").await.assert_status(200);
+    let before = metric(&gateway, "store_calls_total", "database").await;
+    for _ in 0..20 {
+        assert!(gateway.get("/export").await.assert_refused_by("day").number("retry-after") > 3600);
+    }
+    assert!(metric(&gateway, "store_calls_total", "database").await - before < 10);
+}

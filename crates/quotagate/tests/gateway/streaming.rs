@@ -99,3 +99,26 @@ async fn a_large_body_takes_constant_memory() {
     let growth = gateway.peak_memory().saturating_sub(before);
     assert!(growth < TOTAL / 2, "memory grew by {growth} bytes");
 }
+
+#[tokio::test]
+async fn a_burst_of_small_messages_does_not_end_an_http2_connection() {
+    let (gateway, _upstream) = serve("").await;
+    let pieces =
+        (0..20_000).map(|_| Ok(hyper::body::Frame::data(bytes::Bytes::from_static(b"a short grpc message"))));
+    let body = http_body_util::StreamBody::new(futures_util::stream::iter(pieces));
+    let call = gateway.post("/").body(http_body_util::BodyExt::boxed(body));
+    assert_eq!(
+        gateway.connect(Protocol::Http2).await.send(call).await.assert_status(200).body.len(),
+        400_000
+    );
+}
+
+#[tokio::test]
+async fn an_http2_upstream_may_answer_with_a_large_head() {
+    let upstream = Upstream::answering(async |_| {
+        http::Response::builder().header("x-large", "a".repeat(30_000)).body(full("ok")).unwrap()
+    })
+    .await;
+    let gateway = Setup::new("").flags(&["--upstream-http2"]).start(&upstream.url()).await;
+    assert_eq!(gateway.get("/").await.assert_status(200).header("x-large").unwrap().len(), 30_000);
+}

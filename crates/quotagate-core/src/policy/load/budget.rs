@@ -11,12 +11,13 @@ use super::scope::{require_item, scope};
 use super::shaping::pointer;
 use super::tree::Value;
 use super::vocabulary::{BUDGET, COST, DEFAULT_BUDGET};
+use crate::answer::HeaderStyles;
 use crate::counting::{Algorithm, Calendar};
 use crate::policy::{Budget, Cost, Count, Per, WhenSpent, Who};
 use crate::time::{DAY, SECOND};
 
 /// Always gives a budget, so that the overrides can be checked against its name.
-pub(super) fn budget(node: &Node) -> Budget {
+pub(super) fn budget(node: &Node, styles: HeaderStyles) -> Budget {
     let mut budget = Budget::new(node.name, 1, SECOND);
     if !Node::is_plain_name(node.name) {
         node.reject("this name cannot stand in a header", "use up to 64 letters, digits, `-`, `_` and `.`");
@@ -37,6 +38,7 @@ pub(super) fn budget(node: &Node) -> Budget {
     budget.when_spent =
         table.get("when_spent").and_then(|node| node.choice(&when_spent)).unwrap_or(WhenSpent::Refuse);
     budget.header_suffix = table.get("header_suffix").and_then(header_suffix);
+    only_with(&table, "header_suffix", "\"x-ratelimit\" in `headers`", styles.has(HeaderStyles::X_RATELIMIT));
     budget.durable = table.get("durable").and_then(Node::flag).unwrap_or(false);
     set_callers(&mut budget, &table);
 

@@ -32,14 +32,14 @@ const MAX_BUDGETS: usize = 10_000;
 impl Policy {
     /// Reads a policy, and the overrides that retune it. Empty text is the default budget alone.
     pub fn load(policy: &Source, overrides: Option<&Source>) -> Result<Self, PolicyErrors> {
-        let report = Report::new(*policy);
+        let report = Report::new(*policy, !policy.text.lines().any(starts_with_a_key));
         let tree = tree::from_toml(&report);
         let table = tree.as_ref().and_then(|tree| Node::root(tree, &report).table(vocabulary::POLICY));
         let mut policy = table.as_ref().map(read);
         let mut errors = report.render();
 
         if let Some(source) = overrides {
-            let report = Report::new(*source);
+            let report = Report::new(*source, !source.text.contains("rateLimits"));
             if let (Some(tree), Some(policy)) = (tree::from_json(&report), &mut policy) {
                 overrides::apply(&Node::root(&tree, &report), &mut policy.budgets);
             }
@@ -65,7 +65,15 @@ impl Policy {
     }
 }
 
+/// Whether a line starts as one of a policy's does.
+fn starts_with_a_key(line: &str) -> bool {
+    let line = line.trim_start_matches([' ', '\t', '[', '"']);
+    let word = line.split([' ', '\t', '.', '=', ']', '"', ':']).next().unwrap_or_default();
+    vocabulary::POLICY.iter().chain(vocabulary::BUDGET).any(|key| key.name == word)
+}
+
 fn read(table: &Table) -> Policy {
+    let styles = table.get("headers").map_or(HeaderStyles::IETF, header_styles);
     let mut default = Budget::new("default", 1200, 60 * SECOND);
     let mut budgets = Vec::new();
     for node in table.get("budget").and_then(Node::members).unwrap_or_default() {
@@ -75,7 +83,7 @@ fn read(table: &Table) -> Policy {
         }
         match node.name {
             "default" => budget::retune_default(&node, &mut default),
-            _ => budgets.push(budget::budget(&node)),
+            _ => budgets.push(budget::budget(&node, styles)),
         }
     }
     let routes: Vec<_> =
@@ -86,7 +94,6 @@ fn read(table: &Table) -> Policy {
         routes.iter().map(|route| &route.scope),
     );
     budgets.push(default);
-    let styles = table.get("headers").map_or(HeaderStyles::IETF, header_styles);
     Policy {
         exposed: exposed_headers(styles, &budgets),
         shapes: Shapes::of(&budgets, &routes),

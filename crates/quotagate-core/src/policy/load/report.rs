@@ -59,6 +59,8 @@ impl std::error::Error for PolicyErrors {}
 /// The errors found in one file so far.
 pub(super) struct Report<'a> {
     pub(super) source: Source<'a>,
+    /// Whether it looks like some other file, such as a log. Its lines may then hold anything.
+    pub(super) is_foreign: bool,
     faults: RefCell<Vec<(Range<usize>, Fault)>>,
 }
 
@@ -66,8 +68,8 @@ impl<'a> Report<'a> {
     /// Longer lines are not quoted.
     const LONGEST_LINE: usize = 2000;
 
-    pub(super) fn new(source: Source<'a>) -> Self {
-        Self { source, faults: RefCell::default() }
+    pub(super) fn new(source: Source<'a>, is_foreign: bool) -> Self {
+        Self { source, is_foreign, faults: RefCell::default() }
     }
 
     pub(super) fn add(&self, span: Range<usize>, key: &str, mut fault: Fault) {
@@ -92,7 +94,7 @@ impl<'a> Report<'a> {
             let span = within(span.start)..within(span.end.max(span.start));
             let title = Level::ERROR.primary_title(&fault.what);
             let help = Level::HELP.message(&fault.fix);
-            let group = if line.len() > Self::LONGEST_LINE || may_hold_secret(line) {
+            let group = if self.is_foreign || line.len() > Self::LONGEST_LINE || may_hold_secret(line) {
                 let origin = annotate_snippets::Origin::path(name).line(number).char_column(span.start + 1);
                 title.element(origin)
             } else {

@@ -4,6 +4,7 @@ use super::node::Node;
 use super::scope::{require_item, scope};
 use super::shaping::{cache, idempotency, page_size};
 use super::vocabulary::ROUTE;
+use crate::policy::shaping::{is_read, is_write};
 use crate::policy::{Auth, Route};
 
 const AUTH: [(&str, Auth); 4] = [
@@ -32,6 +33,25 @@ pub(super) fn route(node: &Node, position: u32) -> Option<Route> {
             node.reject("only a caller who has signed in can have `scopes`", "remove one of the two keys");
         }
         _ => {}
+    }
+    let takes = |is_wanted: fn(&str) -> bool| {
+        let patterns = route.scope.patterns.as_deref().unwrap_or_default();
+        patterns.is_empty() || patterns.iter().any(|pattern| pattern.takes_a_method(is_wanted))
+    };
+    for (key, is_idle, what) in [
+        ("cache", route.caches() && !takes(is_read), "only answers to GET are cached"),
+        (
+            "idempotency",
+            route.idempotency().is_some() && !takes(is_write),
+            "only writes, such as POST, have keys",
+        ),
+    ] {
+        if let Some(node) = table.get(key).filter(|_| is_idle) {
+            node.reject(
+                format!("this has no effect on the methods in `match`: {what}"),
+                "change them, or remove this key",
+            );
+        }
     }
     Some(route)
 }

@@ -24,6 +24,11 @@ pub(super) enum Value {
 /// Reads TOML. After a syntax error the rest cannot be trusted, so there is no tree.
 pub(super) fn from_toml(report: &Report) -> Option<Spanned<Value>> {
     let (table, errors) = DeTable::parse_recoverable(report.source.text);
+    if let Some(first) = errors.first().filter(|_| report.is_foreign) {
+        let fix = "a policy is a TOML file with tables such as [budget.NAME]; is this the right file?";
+        report.add(first.span().unwrap_or(0..0), "", Fault::new("this is not a policy", fix));
+        return None;
+    }
     let mut line_end = 0;
     for error in &errors {
         let span = error.span().unwrap_or(0..0);

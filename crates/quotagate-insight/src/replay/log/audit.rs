@@ -16,6 +16,8 @@ pub(super) struct Record<'a> {
     pub(super) user: &'a str,
     pub(super) key: &'a str,
     pub(super) budget: &'a str,
+    pub(super) denied: bool,
+    pub(super) action: &'a str,
     pub(super) duration_ms: Option<f64>,
     pub(super) lost: Option<f64>,
 }
@@ -33,6 +35,11 @@ impl<'a> Record<'a> {
         if self.path.starts_with("/_quotagate/") {
             return Ok(Line::Other);
         }
+        // Of the decision port's calls, only the charge of a described request is one to judge again.
+        let is_described = !matches!(self.path, "" | "/v1/decide");
+        if !self.action.is_empty() && !(is_described && matches!(self.action, "charge" | "partial")) {
+            return Ok(Line::Other);
+        }
         if self.method.is_empty() {
             return Err("it has no method");
         }
@@ -45,6 +52,7 @@ impl<'a> Record<'a> {
             address: Some(self.address).filter(|text| !text.is_empty()).map(address).transpose()?,
             status,
             source: if refused { Source::AuditRefused } else { Source::AuditPassed },
+            denied: self.denied,
             method: self.method,
             target: self.path,
             host: "",
@@ -54,8 +62,21 @@ impl<'a> Record<'a> {
     }
 }
 
-const NAMES: [&str; 11] =
-    ["time", "method", "path", "status", "address", "kind", "user", "key", "budget", "duration_ms", "lost"];
+const NAMES: [&str; 13] = [
+    "time",
+    "method",
+    "path",
+    "status",
+    "address",
+    "kind",
+    "user",
+    "key",
+    "budget",
+    "duration_ms",
+    "lost",
+    "denied",
+    "action",
+];
 /// How many of [`NAMES`] a header must have.
 const NEEDED: usize = 5;
 
@@ -94,15 +115,30 @@ impl Columns {
         if cells.iter().skip(self.count).any(|cell| !cell.is_empty()) {
             return Err("it has more cells than the header");
         }
-        let [time, method, path, status, address, kind, user, key, budget, duration_ms, lost] =
+        let [time, method, path, status, address, kind, user, key, budget, duration_ms, lost, denied, action] =
             self.positions.map(|position| {
                 position.and_then(|position| cells.get(position)).map_or("", |cell| unguarded(cell.trim()))
             });
         let [status, duration_ms, lost] =
             [status, duration_ms, lost].map(|cell| cell.replace(',', ".").parse().ok());
-        Record { time, kind, method, path, status, address, user, key, budget, duration_ms, lost }
-            .line()
-            .map(take)
+        let denied = denied.eq_ignore_ascii_case("true");
+        Record {
+            time,
+            kind,
+            method,
+            path,
+            status,
+            address,
+            user,
+            key,
+            budget,
+            denied,
+            action,
+            duration_ms,
+            lost,
+        }
+        .line()
+        .map(take)
     }
 }
 

@@ -57,6 +57,8 @@ struct Fields<'a> {
     user: Option<Text<'a>>,
     key: Option<Text<'a>>,
     budget: Option<Text<'a>>,
+    denied: Option<Value>,
+    action: Option<Value>,
     duration_ms: Option<f64>,
     lost: Option<f64>,
 }
@@ -148,6 +150,8 @@ impl Fields<'_> {
             user: text(&self.user),
             key: text(&self.key),
             budget: text(&self.budget),
+            denied: self.denied == Some(Value::Bool(true)),
+            action: self.action.as_ref().and_then(Value::as_str).unwrap_or_default(),
             duration_ms: self.duration_ms,
             lost: self.lost,
         }

@@ -74,10 +74,10 @@ impl Asked {
             }
             KeyState::Answered(answer) => {
                 let replay = work_on(answer.body.len(), move || stored::replay(answer, &rules)).await?;
-                Ok(Turn::Replay(Box::new(replay.ok_or_else(unknown)?)))
+                Ok(Turn::Replay(Box::new(replay.ok_or_else(|| unknown(id))?)))
             }
             KeyState::Running => Err(unavailable("The first request with this key is still running.")),
-            KeyState::Unknown => Err(unknown()),
+            KeyState::Unknown => Err(unknown(id)),
             KeyState::OtherRequest => {
                 let detail = "This key was used for another request. Use a new key for each.";
                 Err(Problem::new(StatusCode::UNPROCESSABLE_ENTITY, "idempotency_key_reused", detail))
@@ -91,10 +91,10 @@ fn unavailable(detail: &'static str) -> Problem {
         .with_header(RETRY_AFTER, HeaderValue::from_static("1"))
 }
 
-fn unknown() -> Problem {
+fn unknown(id: RecordId) -> Problem {
     let detail = "The first request with this key may have been carried out, but its answer was not kept. \
                   Check before you send it again under a new key.";
-    Problem::new(StatusCode::CONFLICT, "idempotency_outcome_unknown", detail)
+    Problem::new(StatusCode::CONFLICT, "idempotency_outcome_unknown", detail).with("record", id.to_string())
 }
 
 impl First {

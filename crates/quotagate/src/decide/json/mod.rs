@@ -151,6 +151,7 @@ impl Asker {
         };
         let mut visit = self.port.gate.arrive_described(self.peer, address, &HeaderMap::new());
         visit.note("POST", PATH, caller);
+        visit.note_action(if answered.is_some() { "settle" } else { "refund" });
         match answered {
             Some((status, fields)) => receipt.answered(status, &fields),
             None => receipt.refund(),

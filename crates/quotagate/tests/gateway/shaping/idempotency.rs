@@ -246,3 +246,13 @@ async fn without_the_database_nothing_runs_and_an_answer_waits_for_it() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn an_anonymous_callers_key_is_freed_by_the_record_that_its_409_names() {
+    let (gateway, upstream) = Setup::new(ON).serve().await;
+    let call = || create(&gateway, "k").header("cookie", "session=1");
+    call().answered(504).await.assert_status(504);
+    let stuck = call().await.assert_problem(409, "idempotency_outcome_unknown").json();
+    gateway.cli(&["idempotency", "free", "--record", stuck["record"].as_str().unwrap()]).await;
+    assert_eq!((call().await.status, upstream.count()), (200, 2));
+}

@@ -121,7 +121,9 @@ async fn the_api_learns_who_calls(front: &Front, program: Program) {
     for (name, value) in
         [("authorization", format!("Bearer {}", key.secret)), ("x-api-key", key.secret.clone())]
     {
-        forging("GET /private").header(name, &value).await.assert_status(200);
+        // A proxy drops the fields that `Connection` names, perhaps after it has added them.
+        let call = forging("GET /private").header("connection", "Quotagate-User, quotagate-scopes");
+        call.header(name, &value).await.assert_status(200);
         let id = format!("quotagate-key: {}", key.id);
         assert_eq!(gateway_fields(), [&id, "quotagate-scopes: read", "quotagate-user: ada"]);
         // A rate limit service has no way to remove a field.
@@ -168,6 +170,19 @@ async fn a_wrong_token_is_not_blamed_on_the_client(program: Program) {
     assert!(answer.status >= 500 && !String::from_utf8_lossy(&answer.body).contains("token"), "{answer:?}");
     assert_eq!(front.upstream.count(), 0);
     front.gateway.logged("lacked the right token").await;
+}
+
+#[tokio::test]
+#[ignore = "needs nginx"]
+async fn nginx_asks_about_a_body_as_large_as_the_apis_location_allows() {
+    let raise = |config: String| config.replace("location / {", "location / { client_max_body_size 9m;");
+    let front = Front::start_edited(Program::Nginx, &budget("api", 1, ""), raise).await;
+    let head = "POST / HTTP/1.1\r\nhost: api\r\nexpect: 100-continue\r\ncontent-length: 2000000\r\n\r\n";
+    for status in ["100", "429"] {
+        let mut client = crate::support::Raw::connect(front.address).await;
+        client.send(head).await;
+        assert_mentions(&client.head().await, &[&format!("HTTP/1.1 {status}")]);
+    }
 }
 
 #[tokio::test]

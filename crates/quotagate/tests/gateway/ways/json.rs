@@ -198,3 +198,27 @@ async fn an_unclaimed_credential_is_anonymous_and_an_exempt_path_has_no_receipt(
         assert_eq!(answer["receipt"].is_string(), has_receipt);
     }
 }
+
+#[tokio::test]
+async fn a_named_budgets_record_says_what_was_asked_and_is_not_replayed() {
+    let gateway = deciding(&budget("tokens", 100, "match = []")).await;
+    let call =
+        json!({ "budgets": ["tokens"], "user": "ada", "cost": 25, "action": "partial", "refundable": true });
+    let receipt = gateway.decide(call).await["receipt"].take();
+    gateway.decide(json!({ "action": "refund", "receipt": receipt })).await;
+    gateway.decide(json!({ "method": "GET", "path": "/", "user": "ada" })).await;
+    crate::support::until("every record", async || gateway.records(&["--user", "ada"]).await.len() == 3)
+        .await;
+    let records = gateway.records(&["--user", "ada"]).await;
+    let asked: Vec<_> =
+        records.iter().map(|record| json!([record["action"], record["target"], record["cost"]])).collect();
+    for expected in
+        [json!(["partial", "tokens", 25]), json!(["refund", null, null]), json!([null, null, null])]
+    {
+        assert!(asked.contains(&expected), "{asked:?}");
+    }
+    assert!(gateway.cli(&["audit"]).await.contains("(partial 25 tokens)"));
+    gateway.scratch.write("export", gateway.cli(&["audit", "--json"]).await);
+    let report = gateway.cli(&["replay", "policy.toml", "export", "--json"]).await;
+    assert_eq!(serde_json::from_str::<serde_json::Value>(&report).unwrap()["requests"], 1);
+}

@@ -20,6 +20,7 @@ local function sound_row(value, clock)
   local name_at = at + count * HEAD_SIZE
   local tail_at, found = name_at + count * NAME_SIZE, 0
   if not (version == VERSION and tail_at <= #value + 1 and seen < 2 ^ 53 and lead >= 0 and lead <= seen) then return end
+  clock = clock or seen - lead
   local now = clock + lead < seen and seen or clock + lead
   local row = new_row(value, now, now - clock, kept, clock + lead < seen)
   for _ = 1, count do
@@ -36,7 +37,8 @@ local function sound_row(value, clock)
   return found == layout and tail_at == #value + 1 and row
 end
 
--- The counters of a row, in a list. One that is absent, damaged or foreign has none.
+-- The counters of a row, in a list. One that is absent, damaged or foreign has none. With no clock, no time
+-- has passed since it was written.
 local function open(value, clock)
   return sound_row(value, clock) or new_row('', clock, 0, 0, false)
 end
