@@ -146,6 +146,7 @@ impl Pool {
         // All callers share this connection, so a few that stop reading must not use up its window.
         let mut http = http2::Builder::new(TokioExecutor::new());
         http.initial_stream_window_size(512 << 10).initial_connection_window_size(1 << 30);
+        http.max_header_list_size(64 << 10);
         let stream = TokioIo::new(self.upstream.connect(true).await.map_err(Failure::Unreachable)?);
         let (sender, connection) = http.handshake(stream).await.map_err(Failure::Failed)?;
         tokio::spawn(connection);

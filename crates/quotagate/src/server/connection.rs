@@ -28,6 +28,9 @@ use super::{Handler, Limits};
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const MAX_HEAD: u32 = 64 << 10;
 const MAX_STREAMS: u32 = 128;
+/// h2 ends a connection whose unread frames, at 256 bytes each, pass half of its window. So that is far
+/// larger than a stream's, which a burst of small gRPC messages may fill.
+const STREAM_WINDOW: u32 = 256 << 10;
 /// How long an idle client has to acknowledge that the connection is closing.
 const GOODBYE: Duration = Duration::from_secs(1);
 
@@ -57,6 +60,7 @@ impl<H: Handler> Port<H> {
         if is_http2 {
             let mut http = http2::Builder::new(TokioExecutor::new());
             http.max_header_list_size(MAX_HEAD).max_concurrent_streams(MAX_STREAMS);
+            http.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(32 * STREAM_WINDOW);
             let mut connection = Box::pin(http.serve_connection(TokioIo::new(socket), service));
             self.drive(connection.as_mut(), http2::Connection::graceful_shutdown, &activity, first_head_by)
                 .await;

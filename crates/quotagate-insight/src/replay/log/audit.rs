@@ -37,7 +37,7 @@ impl<'a> Record<'a> {
         }
         // Of the decision port's calls, only the charge of a described request is one to judge again.
         let is_described = !matches!(self.path, "" | "/v1/decide");
-        if !self.action.is_empty() && !(is_described && matches!(self.action, "charge" | "partial")) {
+        if !(self.action.is_empty() || is_described && matches!(self.action, "charge" | "partial")) {
             return Ok(Line::Other);
         }
         if self.method.is_empty() {
