@@ -108,6 +108,7 @@ impl Link {
     /// Returns after the first try. A part for which that fails is cleared when it is back, and the others
     /// only once.
     pub(super) async fn clear(&self, prefix: &[u8]) {
+        let known = self.store.parts();
         let clear = |part| {
             let (store, prefix, name) =
                 (Arc::clone(&self.store), prefix.to_vec(), self.health.backend.name());
@@ -116,15 +117,15 @@ impl Link {
                 let Err(cause) = store.clear(part, &prefix).await else { return };
                 tracing::warn!(store = %name, %cause, "counts will be reset there when the store is back");
                 drop(trying);
-                loop {
-                    tokio::time::sleep(CLEAR_AGAIN).await;
-                    if store.clear(part, &prefix).await.is_ok() {
-                        return;
+                // A cluster that has never answered has more parts than are known.
+                for part in std::iter::once(part).chain((known..).take_while(|&more| known == 1 && more < store.parts())) {
+                    while store.clear(part, &prefix).await.is_err() {
+                        tokio::time::sleep(CLEAR_AGAIN).await;
                     }
                 }
             }));
             tried
         };
-        join_all((0..self.store.parts()).map(clear)).await;
+        join_all((0..known).map(clear)).await;
     }
 }

@@ -18,7 +18,7 @@ const HINTS: [(&str, &str); 13] = [
     ("moved", IS_CLUSTER),
     ("crossslot", IS_CLUSTER),
     ("cluster support disabled", "for one server, the URL starts with redis://"),
-    ("unknown command 'eval", "for a sentinel, the URL is like redis+sentinel://HOST/GROUP"),
+    ("unknown command 'time", "for a sentinel, the URL is like redis+sentinel://HOST/GROUP"),
     ("no such master", "the URL must end with the name that the sentinels give the group"),
     ("read only", "this is a replica: name the primary, or its sentinels with redis+sentinel://"),
     ("clusterdown", "with cluster-require-full-coverage no, the other primaries serve when one is lost"),
