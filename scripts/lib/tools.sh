@@ -3,6 +3,7 @@
 # One row a tool: the program that shows it is there, its Debian packages, and its system service.
 readonly TOOLS='
 caddy           caddy                     caddy
+c++             g++                       -
 cc              gcc,libc6-dev             -
 chromedriver    chromium,chromium-driver  -
 curl            curl                      -
@@ -99,4 +100,14 @@ need_from_conda() {
         micromamba create --yes --quiet --prefix "$home" --override-channels --channel conda-forge "$program" >&2
     fi
     export PATH=$PATH:$home/bin
+}
+
+# Builds the gateway, unless the arguments name a --binary, and runs quotagate-bench with them.
+run_bench_crate() {
+    # Each is built alone, so that the benchmark's dependencies add no features to the gateway's.
+    local release=(--release --locked --manifest-path "$(dirname "${BASH_SOURCE[0]}")/../../Cargo.toml")
+    if [[ " $* " != *" --binary"[\ =]* ]]; then
+        cargo build "${release[@]}" --package quotagate
+    fi
+    exec cargo run "${release[@]}" --package quotagate-bench -- "$@"
 }

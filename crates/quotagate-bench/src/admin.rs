@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::io::{BufRead, BufReader, Lines};
 use std::path::Path;
 use std::time::Duration;
 
@@ -78,7 +79,7 @@ impl Admin {
     /// A metric that has no labels.
     pub(crate) fn metric(&self, name: &str) -> Result<u64> {
         let (text, prefix) =
-            (self.call("/metrics")?.body_mut().read_to_string()?, format!("quotagate_{name} "));
+            (self.request("/metrics").call()?.body_mut().read_to_string()?, format!("quotagate_{name} "));
         Ok(text
             .lines()
             .find_map(|line| line.strip_prefix(&prefix))
@@ -86,15 +87,20 @@ impl Admin {
             .parse()?)
     }
 
-    fn get(&self, target: &str) -> Result<Value> {
-        read(self.call(target)?)
+    pub(crate) fn get(&self, target: &str) -> Result<Value> {
+        read(self.request(target).call()?)
     }
 
-    fn call(&self, target: &str) -> Result<Response<ureq::Body>> {
-        Ok(agent()
-            .get(format!("{}{target}", self.url))
-            .header("authorization", &self.authorization)
-            .call()?)
+    /// An answer of any length, line by line.
+    pub(crate) fn lines(&self, target: &str) -> Result<Lines<impl BufRead + use<>>> {
+        let patient = self.request(target).config().timeout_global(Some(Duration::from_mins(30)));
+        let answer = patient.build().call()?;
+        ensure!(answer.status().is_success(), "the admin API answered {target} with {}", answer.status());
+        Ok(BufReader::new(answer.into_body().into_reader()).lines())
+    }
+
+    fn request(&self, target: &str) -> ureq::RequestBuilder<ureq::typestate::WithoutBody> {
+        agent().get(format!("{}{target}", self.url)).header("authorization", &self.authorization)
     }
 }
 

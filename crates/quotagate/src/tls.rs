@@ -15,6 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_rustls::TlsAcceptor;
 
 use crate::cli::BadInput;
+use crate::policy_files::read_text;
 
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
@@ -37,6 +38,8 @@ pub(crate) fn acceptor(chain: PathBuf, key: PathBuf) -> anyhow::Result<TlsAccept
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_cert_resolver(current.clone());
+    // Without tickets, only the last 256 sessions could be resumed.
+    config.ticketer = rustls::crypto::aws_lc_rs::Ticketer::new()?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     let mut hangups = signal(SignalKind::hangup())?;
     tokio::spawn(async move {
@@ -59,10 +62,12 @@ fn read(chain: &Path, key: &Path) -> anyhow::Result<Arc<CertifiedKey>> {
     let unreadable = |flag: &str, what: &str, path: &Path| {
         BadInput(format!("{flag}: cannot read {} as a PEM {what}", path.display()))
     };
-    let certificates = (CertificateDer::pem_file_iter(chain).and_then(Iterator::collect))
+    let certificates = read_text(chain)
+        .and_then(|text| Ok(CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<_, _>>()?))
         .with_context(|| unreadable("--tls-cert", "certificate", chain))?;
-    let private_key =
-        PrivateKeyDer::from_pem_file(key).with_context(|| unreadable("--tls-key", "private key", key))?;
+    let private_key = read_text(key)
+        .and_then(|text| Ok(PrivateKeyDer::from_pem_slice(text.as_bytes())?))
+        .with_context(|| unreadable("--tls-key", "private key", key))?;
     let certified = CertifiedKey::from_der(certificates, private_key, &provider()).with_context(|| {
         BadInput(format!("{} and {} are not a certificate and its key", chain.display(), key.display()))
     })?;

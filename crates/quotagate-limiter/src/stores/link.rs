@@ -118,7 +118,9 @@ impl Link {
                 tracing::warn!(store = %name, %cause, "counts will be reset there when the store is back");
                 drop(trying);
                 // A cluster that has never answered has more parts than are known.
-                for part in std::iter::once(part).chain((known..).take_while(|&more| known == 1 && more < store.parts())) {
+                for part in std::iter::once(part)
+                    .chain((known..).take_while(|&more| known == 1 && more < store.parts()))
+                {
                     while store.clear(part, &prefix).await.is_err() {
                         tokio::time::sleep(CLEAR_AGAIN).await;
                     }

@@ -9,7 +9,7 @@ use crate::support::*;
 
 const TWO_BUDGETS: &str = r#"
     budget.hour = { limit = 2, window = "1h", algorithm = "fixed" }
-    budget.day = { limit = 100, window = "1d", algorithm = "fixed", header_suffix = "day" }
+    budget.day = { limit = 100, window = "1d", algorithm = "fixed" }
 "#;
 
 fn unix_time() -> i64 {
@@ -43,7 +43,11 @@ async fn trio_shows_the_budget_with_the_least_left() {
 
 #[tokio::test]
 async fn x_ratelimit_has_unix_resets_suffixes_and_the_backend() {
-    let (gateway, _upstream) = serve(&format!("headers = [\"x-ratelimit\"]{TWO_BUDGETS}")).await;
+    let (gateway, _upstream) = serve(&format!(
+        "headers = [\"x-ratelimit\"]{}",
+        TWO_BUDGETS.replace("limit = 100", "header_suffix = \"day\", limit = 100")
+    ))
+    .await;
     let before = unix_time();
     let answer = gateway.get("/").await;
     for (suffix, limit, window) in [("", 2, 3600), ("-day", 100, 86_400)] {

@@ -34,6 +34,15 @@ async fn a_head_may_be_64_kib() {
 }
 
 #[tokio::test]
+async fn a_head_may_have_100_fields() {
+    let (gateway, _upstream) = serve("").await;
+    for (fields, status) in [(90, 200), (100, 431), (5000, 431)] {
+        let request = format!("GET / HTTP/1.1\r\nhost: api\r\n{}\r\n", "x: x\r\n".repeat(fields));
+        assert_eq!(gateway.raw(&request).await.answer().await.status, status, "{fields} fields");
+    }
+}
+
+#[tokio::test]
 async fn a_head_that_never_ends_is_cut_off() {
     let (gateway, _upstream) = serve_with(&["--head-timeout", "1s"]).await;
     let mut callers = Vec::new();
@@ -123,6 +132,26 @@ async fn a_connection_past_the_cap_is_turned_away_until_there_is_room() {
         call.await.unwrap().assert_status(200);
     }
     until("room for a connection", async || status().await == Some(200)).await;
+}
+
+#[tokio::test]
+async fn one_address_cannot_take_every_connection() {
+    let (gateway, _upstream) =
+        serve_with(&["--max-connections-per-address", "2", "--trust-proxy", "127.0.0.9"]).await;
+    let served_from = async |host: u8| {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, host], 0).into()).unwrap();
+        let mut caller = Raw(tokio::io::BufReader::new(socket.connect(gateway.address()).await.unwrap()));
+        caller.send(GET).await;
+        caller.answer_or_close().await.map(|_| caller)
+    };
+    let mut held = Vec::new();
+    for host in [2, 2, 3, 9, 9, 9] {
+        held.push(served_from(host).await.expect("within its share, or a trusted proxy"));
+    }
+    assert!(served_from(2).await.is_none());
+    held.remove(0);
+    until("room for the address", async || served_from(2).await.is_some()).await;
 }
 
 #[tokio::test]

@@ -178,7 +178,7 @@ async fn tls_and_passwords_are_checked_and_never_shown() {
     let (redis, url, certificate) = Redis::with_tls().unwrap();
     redis.call(&["CONFIG", "SET", "maxmemory-policy", "volatile-lru"]).unwrap();
     let setup =
-        |url: &str| Setup::new(&budget("api", 9, "")).flags(&["--redis", url, "--store-timeout", "15s"]);
+        |url: &str| Setup::new(&budget("api", 9, "")).flags(&["--redis", url, "--store-timeout", "2s"]);
     let trusting = |url| setup(url).variable("SSL_CERT_FILE", certificate.to_str().unwrap());
     let (gateway, _upstream) = trusting(&url).serve().await;
     assert_eq!(gateway.get("/").await.header(BACKEND), None);

@@ -1,6 +1,6 @@
 //! Collecting a file's errors, and showing each beside its line.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::ops::Range;
 
@@ -62,20 +62,35 @@ pub(super) struct Report<'a> {
     /// Whether it looks like some other file, such as a log. Its lines may then hold anything.
     pub(super) is_foreign: bool,
     faults: RefCell<Vec<(Range<usize>, Fault)>>,
+    left_out: Cell<usize>,
+    /// In the patterns read so far.
+    pub(super) segments: Cell<usize>,
 }
 
 impl<'a> Report<'a> {
     /// Longer lines are not quoted.
     const LONGEST_LINE: usize = 2000;
+    /// Errors go to a live gateway's log, also those of a file that was never a policy.
+    const MOST_FAULTS: usize = 100;
 
     pub(super) fn new(source: Source<'a>, is_foreign: bool) -> Self {
-        Self { source, is_foreign, faults: RefCell::default() }
+        Self {
+            source,
+            is_foreign,
+            faults: RefCell::default(),
+            left_out: Cell::new(0),
+            segments: Cell::new(0),
+        }
     }
 
     pub(super) fn add(&self, span: Range<usize>, key: &str, mut fault: Fault) {
+        if self.faults.borrow().len() == Self::MOST_FAULTS {
+            return self.left_out.set(self.left_out.get() + 1);
+        }
         if !key.is_empty() {
             fault.what = format!("{key}: {}", fault.what);
         }
+        [&mut fault.what, &mut fault.fix].into_iter().for_each(shorten);
         self.faults.borrow_mut().push((span, fault));
     }
 
@@ -103,7 +118,18 @@ impl<'a> Report<'a> {
             };
             Renderer::plain().render(&[group.element(help)])
         };
-        faults.into_iter().map(render).collect()
+        let left_out = self.left_out.get();
+        let rest = (left_out > 0).then(|| format!("error: and {left_out} more in {name}"));
+        faults.into_iter().map(render).chain(rest).collect()
+    }
+}
+
+/// Cuts out the middle of a long message, where it quotes the file.
+fn shorten(message: &mut String) {
+    const KEPT: usize = 300;
+    if message.len() > 3 * KEPT {
+        let middle = message.floor_char_boundary(KEPT)..message.floor_char_boundary(message.len() - KEPT);
+        message.replace_range(middle, "...");
     }
 }
 

@@ -7,7 +7,7 @@ mod map;
 mod primary;
 mod sentinel;
 mod settings;
-mod wire;
+pub(super) mod wire;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};

@@ -181,7 +181,7 @@ async fn nginx_asks_about_a_body_as_large_as_the_apis_location_allows() {
     for status in ["100", "429"] {
         let mut client = crate::support::Raw::connect(front.address).await;
         client.send(head).await;
-        assert_mentions(&client.head().await, &[&format!("HTTP/1.1 {status}")]);
+        assert_mentions(&client.head().await, &[&format!("http/1.1 {status}")]);
     }
 }
 
