@@ -26,12 +26,14 @@ fn entry<'a>(
         key: Some(key),
         item: Some(item),
         budget: None,
+        denied: time % 2 == 1,
         duration_us: duration.into(),
     }
 }
 
 fn check_kept(entry: &Entry, record: &Record) {
     assert_eq!((record.time.as_millisecond(), record.status), (entry.time_ms, entry.status));
+    assert_eq!(record.denied, entry.denied);
     assert_eq!((record.duration_ms * 1000.0).round() as u64, entry.duration_us);
     assert_eq!(record.address, entry.address.map(|address| address.to_canonical()));
     assert_eq!(record.path, entry.path[..entry.path.floor_char_boundary(2048)]);
