@@ -179,7 +179,7 @@ impl<S: Store> Carrier<S> {
             tokio::select! {
                 biased;
                 Some(called) = calls.next() => result = self.finish(called),
-                Some(job) = self.jobs.recv(), if calls.len() < tune("AT_ONCE", S::CALLS_AT_ONCE) => {
+                Some(job) = self.jobs.recv(), if calls.len() < S::CALLS_AT_ONCE => {
                     is_idle = false;
                     self.gather().await;
                     calls.push(call(&*store, &lane, connection, self.batch(Some(*job))));
@@ -209,7 +209,7 @@ impl<S: Store> Carrier<S> {
     /// requests that have already reached the worker join the call. It never waits for one.
     async fn gather(&mut self) {
         let mut seen = 0;
-        while (seen + 1..tune("CROWD", CROWD)).contains(&self.jobs.len()) {
+        while (seen + 1..CROWD).contains(&self.jobs.len()) {
             seen = self.jobs.len();
             tokio::task::yield_now().await;
         }
@@ -263,11 +263,4 @@ pub(super) async fn within<T>(
     work: impl Future<Output = Result<T, Fault>>,
 ) -> Result<T, Fault> {
     timeout(limit, work).await.map_err(|_| TOO_SLOW)?
-}
-
-fn tune(name: &str, or: usize) -> usize {
-    static V: std::sync::LazyLock<[Option<usize>; 2]> = std::sync::LazyLock::new(|| {
-        ["CROWD", "AT_ONCE"].map(|n| std::env::var(n).ok().and_then(|v| v.parse().ok()))
-    });
-    V[usize::from(name.len() != 5)].unwrap_or(or)
 }
