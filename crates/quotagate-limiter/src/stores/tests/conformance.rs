@@ -92,7 +92,9 @@ impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
         let mut policy = super::policy(&algorithms.into_iter().enumerate().map(budget).collect::<String>());
         let (memory, mut random) = (Counters::new(1 << 30), Rng::with_seed(seed));
         memory.adopt(&mut policy);
-        let (policy, mut now, mut charged) = (Arc::new(policy), START, Vec::<Plan>::new());
+        // An earlier seed's slots outlast its reset, and their row's time does not go back.
+        let mut now = START + seed.cast_signed() * DAY;
+        let (policy, mut charged) = (Arc::new(policy), Vec::<Plan>::new());
         for step in 0..steps {
             now += if random.u8(..100) == 0 { 70 * SECOND } else { random.i64(0..stride) };
             let (mut asked, mut expected) = (Vec::new(), Vec::new());
