@@ -28,6 +28,7 @@ use crate::time::SECOND;
 
 /// With its refusal markers, one caller's row of counters must stay below 65,536.
 const MAX_BUDGETS: usize = 10_000;
+const MAX_ROUTES: usize = 10_000;
 
 impl Policy {
     /// Reads a policy, and the overrides that retune it. Empty text is the default budget alone.
@@ -86,8 +87,12 @@ fn read(table: &Table) -> Policy {
             _ => budgets.push(budget::budget(&node, styles)),
         }
     }
+    let routes = table.list("route");
+    if let Some(node) = routes.get(MAX_ROUTES) {
+        node.reject("a policy has at most 10,000 routes", "give one route a list of patterns");
+    }
     let routes: Vec<_> =
-        table.list("route").iter().zip(0..).filter_map(|(node, at)| route::route(node, at)).collect();
+        routes.iter().take(MAX_ROUTES).zip(0..).filter_map(|(node, at)| route::route(node, at)).collect();
     let matcher = Matcher::new(
         &exempt(table),
         budgets.iter().map(|budget| &budget.scope),
@@ -132,8 +137,8 @@ fn header_styles(node: &Node) -> HeaderStyles {
 }
 
 fn ipv6_prefix(node: &Node) -> Option<u8> {
-    match node.figure()? {
-        length @ 16..=128 => Some(length as u8),
+    match *node.value {
+        tree::Value::Integer(length @ 16..=128) => Some(length as u8),
         _ => node.fail("this is not a prefix length from 16 to 128", "a home or an office usually has a /56"),
     }
 }
