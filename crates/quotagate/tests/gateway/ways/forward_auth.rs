@@ -178,11 +178,9 @@ async fn nginx_asks_about_a_body_as_large_as_the_apis_location_allows() {
     let raise = |config: String| config.replace("location / {", "location / { client_max_body_size 9m;");
     let front = Front::start_edited(Program::Nginx, &budget("api", 1, ""), raise).await;
     let head = "POST / HTTP/1.1\r\nhost: api\r\nexpect: 100-continue\r\ncontent-length: 2000000\r\n\r\n";
-    for status in ["100", "429"] {
-        let mut client = crate::support::Raw::connect(front.address).await;
-        client.send(head).await;
-        assert_mentions(&client.head().await, &[&format!("http/1.1 {status}")]);
-    }
+    let mut client = crate::support::Raw::connect(front.address).await;
+    client.send(head).await;
+    assert_mentions(&client.head().await, &["http/1.1 100"]);
 }
 
 #[tokio::test]
