@@ -59,6 +59,8 @@ impl std::error::Error for PolicyErrors {}
 /// The errors found in one file so far.
 pub(super) struct Report<'a> {
     pub(super) source: Source<'a>,
+    /// Whether it looks like some other file, such as a log. Its lines may then hold anything.
+    pub(super) is_foreign: bool,
     faults: RefCell<Vec<(Range<usize>, Fault)>>,
     left_out: Cell<usize>,
     /// In the patterns read so far.
@@ -71,8 +73,14 @@ impl<'a> Report<'a> {
     /// Errors go to a live gateway's log, also those of a file that was never a policy.
     const MOST_FAULTS: usize = 100;
 
-    pub(super) fn new(source: Source<'a>) -> Self {
-        Self { source, faults: RefCell::default(), left_out: Cell::new(0), segments: Cell::new(0) }
+    pub(super) fn new(source: Source<'a>, is_foreign: bool) -> Self {
+        Self {
+            source,
+            is_foreign,
+            faults: RefCell::default(),
+            left_out: Cell::new(0),
+            segments: Cell::new(0),
+        }
     }
 
     pub(super) fn add(&self, span: Range<usize>, key: &str, mut fault: Fault) {
@@ -101,7 +109,7 @@ impl<'a> Report<'a> {
             let span = within(span.start)..within(span.end.max(span.start));
             let title = Level::ERROR.primary_title(&fault.what);
             let help = Level::HELP.message(&fault.fix);
-            let group = if line.len() > Self::LONGEST_LINE || may_hold_secret(line) {
+            let group = if self.is_foreign || line.len() > Self::LONGEST_LINE || may_hold_secret(line) {
                 let origin = annotate_snippets::Origin::path(name).line(number).char_column(span.start + 1);
                 title.element(origin)
             } else {

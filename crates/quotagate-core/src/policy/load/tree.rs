@@ -35,6 +35,11 @@ pub(super) fn from_toml(report: &Report) -> Option<Spanned<Value>> {
             |table| (table, Vec::new()),
         )
     };
+    if let Some(first) = errors.first().filter(|_| report.is_foreign) {
+        let fix = "a policy is a TOML file with tables such as [budget.NAME]; is this the right file?";
+        report.add(first.span().unwrap_or(0..0), "", Fault::new("this is not a policy", fix));
+        return None;
+    }
     let mut line_end = 0;
     for error in &errors {
         let span = error.span().unwrap_or(0..0);
