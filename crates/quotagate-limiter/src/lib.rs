@@ -21,7 +21,6 @@
 
 mod clock;
 mod limiter;
-mod question;
 mod rarely;
 mod receipt;
 mod saved;

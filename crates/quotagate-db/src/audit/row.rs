@@ -8,7 +8,9 @@
 //! | 1 | Kind, and in the highest bit whether it was denied |
 //! | 1 | How the request id is written |
 //! | 2 | Length of the path, which follows the other fields |
-//! | 10 | Length of each [`Field`] |
+//! | 9 | Length of each [`Field`] |
+//!
+//! A question's cost follows its action, after a space.
 
 use std::borrow::Cow;
 use std::net::IpAddr;
@@ -19,7 +21,7 @@ use uuid::Uuid;
 
 use super::{Entry, Event, Kind, Record};
 
-const FIELDS: usize = 10;
+const FIELDS: usize = 9;
 const LENGTHS_AT: usize = 20;
 const HEAD: usize = LENGTHS_AT + FIELDS;
 const MAX_FIELD: usize = u8::MAX as usize;
@@ -44,7 +46,6 @@ pub(super) enum Field {
     Item,
     Action,
     Target,
-    Cost,
     Budget,
     Method,
 }
@@ -65,9 +66,11 @@ pub(super) fn encode(entry: &Entry<'_>, out: &mut Vec<u8>) {
     lengths[Field::Key as usize] = push_text(entry.key.unwrap_or_default(), out);
     (out[start + 17], lengths[Field::RequestId as usize]) = push_request_id(entry.request_id, out);
     lengths[Field::Item as usize] = push_text(entry.item.unwrap_or_default(), out);
-    lengths[Field::Action as usize] = push_text(action, out);
+    lengths[Field::Action as usize] = match cost {
+        Some(cost) => push_text(&format!("{action} {cost}"), out),
+        None => push_text(action, out),
+    };
     lengths[Field::Target as usize] = push_text(target, out);
-    lengths[Field::Cost as usize] = cost.map_or(0, |cost| push_text(&cost.to_string(), out));
     lengths[Field::Budget as usize] = push_text(entry.budget.unwrap_or_default(), out);
     lengths[Field::Method as usize] = push_text(entry.method, out);
     let path = &entry.path.as_bytes()[..entry.path.floor_char_boundary(MAX_PATH)];
@@ -189,6 +192,12 @@ impl<'a> Row<'a> {
         let (id, address) = (self.field(Field::RequestId), self.field(Field::Address));
         let number = self.word(1) & MAX_NUMBER;
         let is_gap = self.kind() == Kind::Gap;
+        let action = optional(Field::Action);
+        let question = action.as_deref().filter(|_| self.kind() == Kind::Request);
+        let (action, cost) = match question.and_then(|question| question.split_once(' ')) {
+            Some((action, cost)) => (Some(action.to_owned()), cost.parse().ok()),
+            None => (action, None),
+        };
         Record {
             time: Timestamp::from_millisecond(self.time_ms()).unwrap_or_default(),
             kind: self.kind(),
@@ -210,9 +219,9 @@ impl<'a> Row<'a> {
             budget: optional(Field::Budget),
             denied: self.head[16] & DENIED != 0,
             duration_ms: if is_gap { 0.0 } else { number as f64 / 1000.0 },
-            action: optional(Field::Action),
+            action,
             target: optional(Field::Target),
-            cost: optional(Field::Cost).and_then(|digits| digits.parse().ok()),
+            cost,
             lost: is_gap.then_some(number),
         }
     }

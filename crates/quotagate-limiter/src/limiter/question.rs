@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use quotagate_core::{Action, Budget, Claim, Count, Mode, Now, Plan, Policy, Question, Verdict};
 
-use crate::limiter::{Decision, Limiter};
+use super::{Decision, Limiter};
 
 impl Decision {
     /// Makes a refundable charge as if another budget had refused it: only `attempts` stay spent.
