@@ -56,6 +56,17 @@ async fn a_reset_clears_only_what_it_names(setup: impl Fn(&str) -> Setup) {
 }
 
 #[tokio::test]
+async fn usage_lists_the_default_budget_only_if_the_user_can_meet_it() {
+    for (more, expected) in [("", &["api"][..]), ("match = [\"/some\"]", &["api", "default"])] {
+        let (gateway, _upstream) = serve(&budget("api", 9, more)).await;
+        let usage = gateway.cli_json(&["usage", "ada"]).await.remove(0);
+        let counters = usage["counters"].as_array().unwrap().iter();
+        let budgets: Vec<_> = counters.map(|counter| counter["budget"].as_str().unwrap()).collect();
+        assert_eq!(budgets, expected, "{more:?}");
+    }
+}
+
+#[tokio::test]
 async fn the_demo_prints_a_key_that_works_and_leaves_no_folder() {
     let scratch = Scratch::new();
     let mut command = scratch.command(&["demo", "--listen", "127.0.0.1:0"]);

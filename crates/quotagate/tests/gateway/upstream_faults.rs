@@ -119,6 +119,25 @@ async fn a_request_that_may_have_run_is_not_called_unsent_when_its_retry_finds_n
 }
 
 #[tokio::test]
+async fn a_request_that_may_have_run_is_not_called_unsent_on_http2_either() {
+    const HEADERS_FRAME: u8 = 1;
+    let upstream = RawUpstream::new().await;
+    let gateway = Setup::new("").flags(&["--upstream-http2"]).start(&upstream.url()).await;
+    let call = gateway.call("DELETE /").spawn();
+    let mut server = upstream.accept().await;
+    server.read_through("SM\r\n\r\n").await;
+    loop {
+        let frame = server.read_exactly(9).await;
+        server.read_exactly(u32::from_be_bytes([0, frame[0], frame[1], frame[2]]) as usize).await;
+        if frame[3] == HEADERS_FRAME {
+            break;
+        }
+    }
+    drop((upstream, server));
+    call.await.unwrap().assert_problem(502, "upstream_failed");
+}
+
+#[tokio::test]
 async fn an_answers_head_may_have_100_fields() {
     let (gateway, upstream) = serve_raw().await;
     for (fields, status) in [(85, 200), (1000, 502)] {
