@@ -40,9 +40,9 @@ pub use counting::{Algorithm, Calendar, Counters, CountersUsage, Ledger};
 pub use matching::{Facts, Matched, outline, same_field_name};
 pub use plan::{Caller, Claim, Mode, Party, Plan};
 pub use policy::{
-    Auth, Budget, Caching, Cost, Count, FactNames, Idempotency, IdentitySources, InlineFeature, JwtKey,
-    JwtSource, PageSize, Per, Pointer, Policy, PolicyErrors, Rate, SPENT, Shaping, Source, VerifySource,
-    WhenSpent, Who, json_schema, parse_duration, suggest,
+    Auth, Budget, Caching, Cost, Count, FactNames, Idempotency, IdentitySources, JwtKey, JwtSource, PageSize,
+    Per, Pointer, Policy, PolicyErrors, Rate, SPENT, Shaping, Source, VerifySource, WhenSpent, Who,
+    json_schema, parse_duration, suggest,
 };
 pub use question::{Action, Amount, Question};
 pub use subject::Subject;

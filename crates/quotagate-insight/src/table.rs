@@ -1,6 +1,6 @@
 //! Rows of text, lined up for a terminal or for Markdown.
 
-use unicode_width::UnicodeWidthStr;
+use crate::columns::Columns;
 
 /// A heading that starts with `>` aligns its column to the right.
 pub(crate) struct Table {
@@ -29,14 +29,9 @@ impl Table {
     pub(crate) fn text(&self) -> String {
         let labels = self.labels();
         let rows = || std::iter::once(&labels).chain(&self.rows);
-        let widest = |column: usize| rows().filter_map(|row| row.get(column)).map(|cell| cell.width()).max();
-        let widths: Vec<usize> = (0..labels.len()).map(|column| widest(column).unwrap_or(0)).collect();
-        let padded = |((cell, right), width): ((&String, bool), &usize)| {
-            let padding = " ".repeat(width - cell.width());
-            if right { format!("  {padding}{cell}") } else { format!("  {cell}{padding}") }
-        };
-        let line = |row: &[String]| self.aligned(row).zip(&widths).map(padded).collect::<String>();
-        rows().map(|row| format!("{}\n", line(row).trim_end())).collect()
+        let mut columns = Columns::new(labels.len(), usize::MAX);
+        rows().for_each(|row| columns.fit(row));
+        rows().map(|row| columns.line("  ", self.aligned(row))).collect()
     }
 
     pub(crate) fn markdown(&self) -> String {

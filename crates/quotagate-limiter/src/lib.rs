@@ -1,5 +1,8 @@
 //! Quotagate's decisions: charge a request's budgets, and settle them when its answer is known.
 //!
+//! Start with [`Limiter::decide`]. Its [`Decision`] has the verdict, and a [`Receipt`] if there is anything
+//! to settle.
+//!
 //! ```
 //! use quotagate_core::{Facts, Party, Policy, Source, Verdict};
 //! use quotagate_limiter::{Limiter, Settings};

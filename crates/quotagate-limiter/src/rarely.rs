@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 /// Like `tracing::warn!`, but each place writes at most once a minute.
+#[doc(hidden)]
 #[macro_export]
 macro_rules! warn_rarely {
     ($($line:tt)+) => {{

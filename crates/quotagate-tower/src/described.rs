@@ -77,7 +77,7 @@ impl Visit<'_> {
         ruling
     }
 
-    /// Like [`Self::introduce`], and names the spent `flag` budgets.
+    /// Writes the fields that tell the upstream who calls, and which `flag` budgets are spent.
     #[inline]
     pub fn introduce_described(&self, ruling: &Ruling, headers: &mut HeaderMap) {
         self.introduce(headers);
@@ -87,12 +87,14 @@ impl Visit<'_> {
     }
 
     /// Gives the record of a call that is put to no budget its method, path and caller.
+    #[doc(hidden)]
     pub fn note(&mut self, method: &str, path: &str, caller: Option<Caller>) {
         self.trace.describe(&Facts::new(method, path, None), &Matched::default());
         (self.caller, self.trace.outcome) = (caller, Outcome::Exempt);
     }
 
     /// Gives the record of a call that ends a receipt its action.
+    #[doc(hidden)]
     pub fn note_action(&mut self, action: &'static str) {
         self.trace.asked = Some(Box::new(Asked { action, budgets: String::new(), cost: None }));
     }

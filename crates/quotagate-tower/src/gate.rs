@@ -95,6 +95,7 @@ impl Gate {
 
     /// Has `pages` answer the paths under `/_quotagate/` that the gate has no use for.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_pages(mut self, pages: impl Pages) -> Self {
         self.own.pages = Some(Box::new(pages));
         self

@@ -22,7 +22,7 @@ pub fn is_gateway_field(name: &str) -> bool {
 impl Visit<'_> {
     /// Makes a request's fields ready for the upstream: takes out API keys and forged fields, and puts
     /// in the caller and the request's id.
-    pub fn introduce(&self, headers: &mut HeaderMap) {
+    pub(crate) fn introduce(&self, headers: &mut HeaderMap) {
         let has_keys = self.gate.identifier.has_keys();
         remove_fields(headers, |name, value| {
             is_gateway_field(name.as_str()) || (has_keys && credentials::key_in(name, value).is_some())

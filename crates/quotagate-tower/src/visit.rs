@@ -30,7 +30,7 @@ pub struct Visit<'g> {
 impl Gate {
     /// Starts the visit of a request from `peer`.
     #[inline]
-    pub fn arrive(&self, peer: IpAddr, headers: &HeaderMap) -> Visit<'_> {
+    pub(crate) fn arrive(&self, peer: IpAddr, headers: &HeaderMap) -> Visit<'_> {
         let (policy, origin) = (self.limiter.policy(), self.trusted.origin(peer, headers));
         Visit {
             gate: self,
@@ -46,6 +46,7 @@ impl Gate {
     }
 
     /// Records a request from `peer` whose head could not be parsed.
+    #[doc(hidden)]
     pub fn record_unreadable(&self, peer: IpAddr, status: StatusCode) {
         let mut visit = self.arrive(peer, &HeaderMap::new());
         visit.trace.outcome = Outcome::Denied;

@@ -1,4 +1,4 @@
-//! The `quotagate` command.
+//! The `quotagate` command. `cli` reads the flags, and `gateway` puts a running gateway together.
 
 mod admin;
 mod cli;

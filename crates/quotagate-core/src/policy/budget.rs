@@ -185,7 +185,7 @@ impl Budget {
 
     /// Whether it limits the rate of the requests that it matches, so that the default budget need not.
     #[inline]
-    pub fn covers(&self) -> bool {
+    pub(crate) fn covers(&self) -> bool {
         self.when_spent == WhenSpent::Refuse
             && !matches!(self.count, Count::Failures(_))
             && !matches!(self.algorithm, Algorithm::Concurrent)

@@ -16,7 +16,7 @@ pub use pointer::Pointer;
 pub use route::Auth;
 pub(crate) use route::Route;
 use shaping::Shapes;
-pub use shaping::{Caching, Idempotency, InlineFeature, PageSize, SPENT, Shaping};
+pub use shaping::{Caching, Idempotency, PageSize, SPENT, Shaping};
 
 use crate::answer::{HeaderStyles, Refusal, exposed_headers};
 use crate::matching::Matcher;

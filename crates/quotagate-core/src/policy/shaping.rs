@@ -6,7 +6,7 @@ use std::time::Duration;
 use http::{HeaderName, HeaderValue, StatusCode};
 use smallvec::SmallVec;
 
-use super::{Budget, Cost, Count, Pointer, Policy, Route, WhenSpent};
+use super::{Budget, Pointer, Policy, Route, WhenSpent};
 use crate::matching::{Facts, Matched};
 use crate::plan::{Caller, Plan};
 
@@ -136,17 +136,6 @@ impl Shapes {
     }
 }
 
-/// A setting that only works where the request's body or its answer passes through.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct InlineFeature {
-    /// `budget NAME`, or `route NUMBER` counted from 1.
-    pub owner: String,
-    /// The setting as a policy writes it.
-    pub setting: &'static str,
-    /// What happens instead where only a request's head is seen.
-    pub instead: &'static str,
-}
-
 impl Policy {
     /// What is to be done to a request besides counting it, if anything.
     #[inline]
@@ -189,30 +178,6 @@ impl Policy {
         let mut names: SmallVec<[&str; 4]> = flags.map(|budget| budget.name.as_str()).collect();
         names.dedup();
         names.first().and_then(|_| names.join(", ").try_into().ok())
-    }
-
-    /// The settings that need a request's body or its answer.
-    pub fn inline_features(&self) -> Vec<InlineFeature> {
-        let mut features = Vec::new();
-        let mut note = |is_set: bool, owner: &str, setting, instead| {
-            features.extend(is_set.then(|| InlineFeature { owner: owner.to_owned(), setting, instead }));
-        };
-        for budget in &self.budgets {
-            let owner = format!("budget {}", budget.name);
-            let by_header = matches!(budget.cost, Cost::ResponseHeader(_));
-            let failures = matches!(budget.count, Count::Failures(_));
-            note(budget.rows().is_some(), &owner, "cost = { rows }", "each request costs 1");
-            note(by_header, &owner, "cost = { response_header }", "each request costs 1");
-            note(budget.when_spent == WhenSpent::Trim, &owner, "when_spent = \"trim\"", "no row is dropped");
-            note(failures, &owner, "count = \"failures\"", "every request counts");
-        }
-        for route in &self.routes {
-            let owner = format!("route {}", route.position + 1);
-            note(route.page_size.is_some(), &owner, "page_size", "the query is not rewritten");
-            note(route.caches(), &owner, "cache", "nothing is cached");
-            note(route.idempotency().is_some(), &owner, "idempotency", "a repeated request runs again");
-        }
-        features
     }
 }
 

@@ -39,6 +39,7 @@ impl Limiter {
     }
 
     /// Clears counts in this node's memory alone.
+    #[doc(hidden)]
     pub fn reset_own(&self, whose: Whose<'_>) {
         let prefix = self.policy().subject_prefix(whose);
         self.0.counters.clear(|subject| subject.0.starts_with(&prefix));
@@ -75,6 +76,7 @@ impl Limiter {
 
     /// The counters in this node's memory that are nearest their limits: see [`Counters::fullest`]. This
     /// blocks the calling thread while it reads them all.
+    #[doc(hidden)]
     pub fn fullest<'p>(
         &self,
         policy: &'p Policy,
@@ -85,6 +87,7 @@ impl Limiter {
     }
 
     /// The ids of a user's keys that have counters in this node's memory, whoever issued them.
+    #[doc(hidden)]
     pub fn keys_counted(&self, user: &str) -> std::collections::BTreeSet<String> {
         let policy = self.policy();
         if !policy.budgets().iter().any(|budget| budget.per.names().any(|part| part == "key")) {

@@ -33,6 +33,7 @@ impl Limiter {
 
     /// Keeps `node` on Redis's list of live nodes for `lease`, and returns that list if Redis answers.
     #[cfg(feature = "redis")]
+    #[doc(hidden)]
     pub async fn roll_call(&self, node: &str, lease: std::time::Duration) -> Option<Vec<String>> {
         self.0.stores.as_ref()?.roll_call(node, lease).await
     }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use http::Method;
 use quotagate_core::parse_duration;
 
-use super::client::{Call, Target};
+use super::Managing;
+use super::client::Call;
 use crate::admin::{Link, NewConsoleLink};
 
 #[derive(clap::Args)]
@@ -31,18 +32,15 @@ impl Expiry {
 pub(super) struct Console {
     #[command(flatten)]
     expiry: Expiry,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
     #[command(flatten)]
-    target: Target,
+    flags: Managing,
 }
 
 impl Console {
     pub(super) fn run(self) -> anyhow::Result<()> {
         let new = NewConsoleLink { expires_seconds: self.expiry.seconds() };
-        self.target.run(async |admin| {
-            print(admin.call(Method::POST, &["console", "link"])?.body(&new), self.json).await
+        self.flags.target.run(async |admin| {
+            print(admin.call(Method::POST, &["console", "link"])?.body(&new), self.flags.json).await
         })
     }
 }

@@ -72,6 +72,16 @@ struct Managed<C: clap::Subcommand> {
     target: client::Target,
 }
 
+/// The flags of a single command that manages a running gateway.
+#[derive(clap::Args)]
+struct Managing {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    target: client::Target,
+}
+
 /// Marks an error as one in what the user gave, which exits with 2 as a bad flag does.
 #[derive(Debug)]
 pub(crate) struct BadInput(pub(crate) String);

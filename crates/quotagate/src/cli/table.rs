@@ -1,7 +1,8 @@
 //! Results as tables for people, or as JSON for programs.
 
 use jiff::Timestamp;
-pub(super) use quotagate_insight::printable;
+use quotagate_insight::columns::Columns;
+pub(super) use quotagate_insight::words::printable;
 use serde::Serialize;
 
 /// Something that can be a line of a table.
@@ -24,7 +25,7 @@ pub(super) fn show<R: Row>(rows: &[R], json: bool) -> anyhow::Result<()> {
 /// A table that may come in parts. Its columns only grow.
 #[derive(Default)]
 pub(super) struct Table {
-    widths: Vec<usize>,
+    columns: Option<Columns>,
 }
 
 /// One long cell must not pad every line.
@@ -33,21 +34,13 @@ const WIDEST: usize = 60;
 impl Table {
     /// The first part starts with the headings.
     pub(super) fn lines<R: Row>(&mut self, rows: &[R]) -> String {
-        let headings = self.widths.is_empty().then(|| R::HEADINGS.iter().map(|&text| text.into()).collect());
+        let headings = self.columns.is_none().then(|| R::HEADINGS.iter().map(|&text| text.into()).collect());
         let shown = |cell: &String| if cell.is_empty() { "-".into() } else { printable(cell) };
         let rows = rows.iter().map(|row| row.cells().iter().map(shown).collect());
         let rows: Vec<Vec<String>> = headings.into_iter().chain(rows).collect();
-        self.widths.resize(R::HEADINGS.len(), 0);
-        for row in &rows {
-            for (width, cell) in self.widths.iter_mut().zip(row) {
-                *width = cell.chars().count().clamp(*width, WIDEST);
-            }
-        }
-        let line = |row: &Vec<String>| {
-            let cells = row.iter().zip(&self.widths).map(|(cell, &width)| format!("{cell:width$}  "));
-            format!("{}\n", cells.collect::<String>().trim_end())
-        };
-        rows.iter().map(line).collect()
+        let columns = self.columns.get_or_insert_with(|| Columns::new(R::HEADINGS.len(), WIDEST));
+        rows.iter().for_each(|row| columns.fit(row));
+        rows.iter().map(|row| columns.line("", row.iter().map(|cell| (cell, false)))).collect()
     }
 }
 

@@ -9,7 +9,7 @@ use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::client::Target;
+use super::Managing;
 use super::table::{Row, printable, show};
 
 #[derive(clap::Args, Serialize)]
@@ -23,13 +23,9 @@ pub(super) struct Usage {
     /// Add the counters of this item
     #[arg(long)]
     item: Option<String>,
-    /// Print JSON
-    #[arg(long)]
-    #[serde(skip)]
-    json: bool,
     #[command(flatten)]
     #[serde(skip)]
-    target: Target,
+    flags: Managing,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -49,7 +45,7 @@ struct Counter {
 impl Usage {
     pub(super) fn run(self) -> anyhow::Result<()> {
         note_if_address(self.user.as_deref());
-        self.target.run(async |admin| {
+        self.flags.target.run(async |admin| {
             let usage: Value = admin.call(Method::GET, &["usage"])?.query(&self).read().await?;
             let counters = Vec::<Counter>::deserialize(&usage["counters"])?;
             if counters.iter().any(|counter| counter.this_node_only) {
@@ -58,7 +54,7 @@ impl Usage {
                     "note: a store is unavailable, so these may be this node's counts alone"
                 );
             }
-            if self.json {
+            if self.flags.json {
                 return super::print(&format!("{usage}\n"));
             }
             show(&counters, false)
@@ -101,22 +97,19 @@ pub(super) struct Clear {
     /// Clear everyone's counts
     #[arg(long)]
     all: bool,
-    /// Print JSON
-    #[arg(long)]
-    #[serde(skip)]
-    json: bool,
     #[command(flatten)]
     #[serde(skip)]
-    target: Target,
+    flags: Managing,
 }
 
 impl Clear {
     pub(super) fn run(self) -> anyhow::Result<()> {
         note_if_address(self.user.as_deref());
-        self.target
+        self.flags
+            .target
             .run(async |admin| admin.call(Method::POST, &["reset"])?.body(&self).send().await.map(drop))?;
         super::print(&match (&self.user, self.address) {
-            _ if self.json => format!("{}\n", json!({ "cleared": self })),
+            _ if self.flags.json => format!("{}\n", json!({ "cleared": self })),
             (Some(user), _) => format!("Cleared the counts of user {}.\n", printable(user)),
             (_, Some(address)) => format!("Cleared the counts of address {address}.\n"),
             _ => "Cleared all counts.\n".into(),
