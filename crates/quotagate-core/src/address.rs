@@ -71,7 +71,7 @@ impl FromStr for TrustedProxies {
 
     fn from_str(text: &str) -> Result<Self, String> {
         const EVERYONE: &str = "trusting everyone lets any client choose its own address; give the number \
-                                of proxies in front, or their networks";
+                                of proxies in front (at most 16), or their networks";
         match text.trim().parse() {
             Ok(0) => return Ok(Self::None),
             Ok(hops @ ..=Self::MAX_HOPS) => return Ok(Self::Hops(hops)),

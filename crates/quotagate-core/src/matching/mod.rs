@@ -97,6 +97,30 @@ impl Matcher {
         }
     }
 
+    /// A route that `is_wanted`, and that matches all that `pattern` does.
+    pub(crate) fn route_including(
+        &self,
+        pattern: &Pattern,
+        is_wanted: impl Fn(usize) -> bool,
+    ) -> Option<usize> {
+        let wanted = |owner| match owner {
+            Owner::Route(route) => Some(route as usize).filter(|&route| is_wanted(route)),
+            _ => None,
+        };
+        let typical = pattern.segments.iter().map(|segment| match segment {
+            pattern::Segment::Literal(literal) => literal.as_str().into(),
+            pattern::Segment::Name(_) => "".into(),
+        });
+        let mut found = self.everywhere.iter().find_map(|&owner| wanted(owner));
+        self.trie.search(&typical.collect::<Vec<_>>(), &mut |id| {
+            let entry = &self.entries[id as usize];
+            found = found.or_else(|| {
+                wanted(entry.owner).filter(|_| !entry.relaxes && entry.pattern.includes(pattern))
+            });
+        });
+        found
+    }
+
     /// The pattern that a hit matched.
     pub(crate) fn endpoint(&self, hit: &Hit) -> &str {
         hit.entry.map_or("", |entry| &self.entries[entry as usize].pattern.text)

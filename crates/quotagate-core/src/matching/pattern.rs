@@ -138,6 +138,16 @@ impl Pattern {
         })
     }
 
+    /// Whether it matches, letter for letter, every request that `other` does.
+    pub(super) fn includes(&self, other: &Self) -> bool {
+        let takes = |(own, other): (&Segment, &Segment)| matches!(own, Segment::Name(_)) || own == other;
+        let ends_alike = other.rest.is_none()
+            && (self.segments.len(), self.trailing_slash) == (other.segments.len(), other.trailing_slash);
+        self.methods.includes(other.methods)
+            && (ends_alike || self.rest.is_some() && self.segments.len() <= other.segments.len())
+            && self.segments.iter().zip(&other.segments).all(takes)
+    }
+
     /// Whether the path matches letter for letter.
     pub(super) fn matches_as_sent(&self, path: &str) -> bool {
         let Some(path) = path.strip_prefix('/') else { return false };

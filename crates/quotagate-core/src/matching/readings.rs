@@ -50,6 +50,10 @@ impl Methods {
         self.0 & other.0 != 0
     }
 
+    pub(super) fn includes(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
     pub(super) fn each(self) -> impl Iterator<Item = Self> {
         let mut left = self.0;
         std::iter::from_fn(move || {

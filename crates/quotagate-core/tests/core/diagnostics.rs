@@ -36,6 +36,29 @@ fn all_errors_come_at_once_in_the_order_of_their_lines() {
 }
 
 #[test]
+fn a_strict_route_that_an_earlier_one_always_overrules_is_an_error() {
+    let routes = |first: &str, second: &str| {
+        format!("[[route]]\n{first}\nauth = 'optional'\n[[route]]\nmatch = '{second}'\nauth = 'required'")
+    };
+    for (first, second) in [
+        ("match = '/{*rest}'", "/admin/{*rest}"),
+        ("", "/admin"),
+        ("match = ['/b', 'GET|POST /a/{id}']", "POST /a/7"),
+    ] {
+        assert!(errors(&routes(first, second), None).contains("move this route above route 1"), "{first}");
+    }
+    for (first, second) in [
+        ("match = '/admin/open'", "/admin/{*rest}"),
+        ("match = '/a/7'", "/a/{id}"),
+        ("match = 'GET /{*rest}'", "/admin"),
+        ("except = '/admin'", "/admin"),
+        ("hosts = 'open.example.com'", "/admin"),
+    ] {
+        load(&routes(first, second));
+    }
+}
+
+#[test]
 fn what_would_be_misread_is_an_error_with_a_fix() {
     for (line, hint) in [
         ("match = \"/users/:id\"", "write `{id}`"),
@@ -66,6 +89,9 @@ fn what_would_be_misread_is_an_error_with_a_fix() {
         ("header_suffix = \"day\"", "\"x-ratelimit\" in `headers`"),
         ("[[route]]\nmatch = [\"GET /a\", \"OPTIONS /b\"]\nidempotency = true", "only writes"),
         ("[[route]]\nmatch = \"POST /a\"\ncache = true", "only answers to GET"),
+        ("cost = 2", "no request would fit"),
+        ("hosts = \"_\"", "leave `hosts` out"),
+        ("[[route]]\nauth = true", "use one of: optional, required"),
         ("cost = -1", "positive whole number"),
         ("cost = 1.000", "whole number"),
         ("exempt = \"/health\"", "top of the file"),

@@ -188,6 +188,7 @@ impl Admin {
             announced => announced,
         };
         self.limiter.reset(whose(&reset)).await;
+        crate::gateway::announce_reset(&self.limiter, &self.storage, &reset).await;
         let status = if announced.is_ok() { StatusCode::NO_CONTENT } else { StatusCode::SERVICE_UNAVAILABLE };
         let user = matches!(reset, Reset::User(_)).then_some(target.as_str());
         self.storage.audit.record(Entry { user, ..call.entry(status, action, &target) });

@@ -12,13 +12,12 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::Storage;
+use super::roll::{PRESENCE, Roll};
 use crate::admin::whose;
 use crate::cli::BadInput;
 
 const SAVE_EVERY: Duration = Duration::from_secs(30);
 const ROLL_CALL_EVERY: Duration = Duration::from_secs(1);
-/// How long a node that has died still counts as live.
-const PRESENCE: Duration = Duration::from_secs(3);
 const SPLIT: &str = "another live gateway on this Redis has a different database, so each has its own keys, \
                      durable counts and idempotency records: give all of them the same --database, or \
                      unrelated gateways each their own --redis-prefix";
@@ -64,7 +63,7 @@ pub(super) struct Counts {
 struct Node {
     limiter: Limiter,
     storage: Storage,
-    /// The database's id, and then this process's own.
+    /// On the list of live nodes.
     name: String,
 }
 
@@ -77,7 +76,7 @@ impl Counts {
     ) -> anyhow::Result<Self> {
         let stores = StoreSettings { database: Some(storage.database.clone()), ..stores };
         let limiter = Limiter::with_stores(policy, settings, stores).await;
-        let name = format!("{}/{:016x}", storage.database.instance_id(), getrandom::u64()?);
+        let name = format!("{:016x}", getrandom::u64()?);
         let node = Node { limiter, storage: storage.clone(), name };
         node.refuse_a_split().await?;
         if let Some(saved_at) = node.limiter.restore_counts(&node.file()) {
@@ -126,33 +125,34 @@ impl Node {
 
     async fn stay_present(self, stopping: CancellationToken) {
         let present = async {
+            let mut roll = Roll::default();
             loop {
-                if self.is_split(PRESENCE).await && self.needs_database().await.unwrap_or(false) {
+                let earlier = std::mem::replace(&mut roll, self.roll(PRESENCE).await);
+                roll.apply_resets_since(&earlier, &self.limiter);
+                if roll.is_split() && self.needs_database().await.unwrap_or(false) {
                     warn_rarely!("{SPLIT}");
                 }
                 sleep(ROLL_CALL_EVERY).await;
             }
         };
         stopping.run_until_cancelled(present).await;
-        self.is_split(Duration::ZERO).await;
+        self.roll(Duration::ZERO).await;
     }
 
     /// A node that crashed just now is no reason to refuse, so it is given the time to lapse.
     async fn refuse_a_split(&self) -> anyhow::Result<()> {
-        if self.is_split(Duration::ZERO).await && self.needs_database().await? {
+        if self.roll(Duration::ZERO).await.is_split() && self.needs_database().await? {
             sleep(PRESENCE + ROLL_CALL_EVERY / 4).await;
-            if self.is_split(Duration::ZERO).await {
+            if self.roll(Duration::ZERO).await.is_split() {
                 bail!(BadInput(SPLIT.to_owned()));
             }
         }
-        self.is_split(PRESENCE).await;
+        self.roll(PRESENCE).await;
         Ok(())
     }
 
-    /// Stays on the list of live nodes for `lease`, and says whether one of them has another database.
-    async fn is_split(&self, lease: Duration) -> bool {
-        let nodes = self.limiter.roll_call(&self.name, lease).await.unwrap_or_default();
-        nodes.iter().any(|node| !node.starts_with(self.storage.database.instance_id()))
+    async fn roll(&self, lease: Duration) -> Roll {
+        Roll::call(&self.limiter, &self.storage, &self.name, lease).await
     }
 
     async fn needs_database(&self) -> anyhow::Result<bool> {

@@ -4,6 +4,7 @@ mod background;
 mod counts;
 mod flags;
 mod no_upstream;
+mod roll;
 mod storage;
 
 use std::net::SocketAddr;
@@ -19,6 +20,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use self::counts::Counts;
 pub(crate) use self::flags::Deployment;
 use self::no_upstream::NoUpstream;
+pub(crate) use self::roll::announce_reset;
 pub(crate) use self::storage::{DEFAULT_FOLDER, Storage};
 use crate::admin::{Admin, AdminPort, Token, reachable};
 use crate::decide::Decider;
@@ -49,6 +51,9 @@ impl Gateway {
         let stop_signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
         let admin_address = flags.admin_address();
         let (public_address, decide) = (flags.public_address(upstream.is_some()), flags.decide.check()?);
+        if let Some((upstream, address)) = upstream.as_ref().zip(public_address) {
+            upstream.url.check_is_not(address)?;
+        }
         let token = flags.admin_token.as_deref().map(Token::given).transpose()?;
         let certificate = flags.tls_cert.zip(flags.tls_key);
         let tls = certificate.map(|(chain, key)| crate::tls::acceptor(chain, key)).transpose()?;

@@ -1,6 +1,7 @@
 //! Where the upstream is, and opening connections to it.
 
 use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -46,10 +47,26 @@ impl UpstreamUrl {
             authority: authority.as_str().parse().map_err(|_| bad("has a bad host"))?,
         })
     }
+
+    /// A gateway that is its own upstream would pass each request round until a budget is spent.
+    pub(crate) fn check_is_not(&self, listening: SocketAddr) -> Result<(), BadInput> {
+        let host = if self.host == "localhost" { Ok(Ipv4Addr::LOCALHOST.into()) } else { self.host.parse() };
+        let is_own = |host: IpAddr| {
+            let same_family = host.is_ipv4() == listening.is_ipv4();
+            host == listening.ip() || same_family && host.is_loopback() && listening.ip().is_unspecified()
+        };
+        if self.port == listening.port() && host.is_ok_and(is_own) {
+            let fix = "give your API's address, or move the gateway with --listen";
+            return Err(BadInput(format!(
+                "--upstream is {listening}, where the gateway itself listens; {fix}"
+            )));
+        }
+        Ok(())
+    }
 }
 
 pub(crate) struct Upstream {
-    pub(super) url: UpstreamUrl,
+    pub(crate) url: UpstreamUrl,
     pub(super) always_http2: bool,
     /// Connectors that offer HTTP/1.1 and HTTP/2.
     tls: Option<[TlsConnector; 2]>,

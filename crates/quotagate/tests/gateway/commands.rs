@@ -113,6 +113,12 @@ async fn a_bad_flag_stops_the_start_and_is_named() {
 }
 
 #[tokio::test]
+async fn a_gateway_cannot_be_its_own_upstream() {
+    let arguments = ["serve", "--upstream", "http://localhost:1", "--listen", "127.0.0.1:1"];
+    assert_mentions(&Scratch::new().run(&arguments, 2).await.log(), &["the gateway itself"]);
+}
+
+#[tokio::test]
 async fn a_taken_port_stops_the_start_and_is_named() {
     let (first, upstream) = serve("").await;
     let (scratch, taken) = (Scratch::new(), first.address().to_string());

@@ -140,6 +140,21 @@ async fn usage_and_resets_cover_every_store_and_node() {
 
 #[tokio::test]
 #[ignore = "needs Redis"]
+async fn a_reset_reaches_a_node_with_another_database() {
+    let redis = Redis::start().unwrap();
+    let ([a, b], _upstream) = nodes(&budget("api", 1, ""), &["--redis", &redis.url()]).await;
+    for caller in ["192.0.2.1", "192.0.2.2"] {
+        b.get("/").caller(caller).await.assert_status(200);
+    }
+    a.cli(&["reset", "--address", "192.0.2.1"]).await;
+    until("the reset", async || b.get("/").caller("192.0.2.1").await.status == 200).await;
+    for caller in ["192.0.2.1", "192.0.2.2"] {
+        b.get("/").caller(caller).await.assert_refused_by("api");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
 async fn every_key_expires_and_no_refusal_is_stray() {
     let redis = Redis::start().unwrap();
     let budget = |algorithm| {

@@ -22,8 +22,8 @@ impl Length {
         match self {
             Self::Exact(duration) => Ok(duration),
             Self::Months(_) => Err(Fault::new(
-                "months differ in length",
-                "write days, such as \"30d\"; only a budget with algorithm = \"calendar\" counts in months",
+                "months and years differ in length",
+                "write days, such as \"30d\" or \"365d\"; only a budget with algorithm = \"calendar\" counts in months",
             )),
         }
     }
@@ -41,7 +41,10 @@ impl Length {
 
 /// Other limiters take a bare number, some as seconds and some as milliseconds.
 pub(super) fn lacks_unit(number: &str) -> Fault {
-    let fix = format!("for seconds, write \"{number}s\"; for milliseconds, \"{number}ms\"");
+    let mut fix = format!("for seconds, write \"{number}s\"");
+    if number.ends_with("000") {
+        fix += &format!("; for milliseconds, \"{number}ms\"");
+    }
     Fault::new(format!("{number} has no unit"), fix)
 }
 

@@ -87,17 +87,22 @@ fn read(table: &Table) -> Policy {
             _ => budgets.push(budget::budget(&node, styles)),
         }
     }
-    let routes = table.list("route");
-    if let Some(node) = routes.get(MAX_ROUTES) {
+    let route_nodes = table.list("route");
+    if let Some(node) = route_nodes.get(MAX_ROUTES) {
         node.reject("a policy has at most 10,000 routes", "give one route a list of patterns");
     }
-    let routes: Vec<_> =
-        routes.iter().take(MAX_ROUTES).zip(0..).filter_map(|(node, at)| route::route(node, at)).collect();
+    let routes: Vec<_> = route_nodes
+        .iter()
+        .take(MAX_ROUTES)
+        .zip(0..)
+        .filter_map(|(node, at)| route::route(node, at))
+        .collect();
     let matcher = Matcher::new(
         &exempt(table),
         budgets.iter().map(|budget| &budget.scope),
         routes.iter().map(|route| &route.scope),
     );
+    route::reject_overruled_auth(&route_nodes, &routes, &matcher);
     budgets.push(default);
     Policy {
         exposed: exposed_headers(styles, &budgets),

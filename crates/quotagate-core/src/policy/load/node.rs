@@ -116,6 +116,9 @@ impl<'a> Node<'a> {
     }
 
     pub(super) fn choice<T: Clone>(&self, choices: &[(&str, T)]) -> Option<T> {
+        if let Value::Boolean(_) | Value::Integer(_) = self.value {
+            return self.fail("this is not a choice", suggest("", choices.iter().map(|choice| choice.0)));
+        }
         let text = self.text()?;
         match choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim())) {
             Some((_, choice)) => Some(choice.clone()),

@@ -49,6 +49,9 @@ fn host(node: &Node) -> Option<String> {
     let is_label = |label: &str| {
         !label.is_empty() && label.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_".contains(&c))
     };
+    if text == "_" {
+        return node.fail("`_` is no host's name", "to cover every host, leave `hosts` out");
+    }
     let is_ipv6 =
         text.starts_with('[') && text.trim_matches(['[', ']']).parse::<std::net::Ipv6Addr>().is_ok();
     if !name.split('.').all(is_label) && !is_ipv6 {
