@@ -11,6 +11,7 @@ eslint          eslint                    -
 h2load          nghttp2-client            -
 haproxy         haproxy                   haproxy
 initdb          postgresql                postgresql
+luacheck        lua-check                 -
 nginx           nginx                     nginx
 node            nodejs                    -
 openssl         openssl                   -

@@ -3,6 +3,7 @@
 -- in place of the @ in the header line BENCH_VARIED.
 -- If BENCH_POST is set, it is posted.
 
+---@param file string
 local function send_tokens(file)
     local tokens = assert(io.open(file)):read("*a")
     local width = tokens:find("\n")
@@ -16,13 +17,14 @@ local function send_tokens(file)
     end
 end
 
+---@param paths string[]
 function init(paths)
     wrk.path = paths[1]
     if os.getenv("BENCH_POST") then
         wrk.method, wrk.body = "POST", os.getenv("BENCH_POST")
     end
     if os.getenv("BENCH_TOKENS") then
-        return send_tokens(os.getenv("BENCH_TOKENS"))
+        return send_tokens(os.getenv("BENCH_TOKENS") --[[@as string]])
     end
     if #paths == 1 then
         return -- Without a `request` function wrk never calls Lua under load.
@@ -37,6 +39,8 @@ function init(paths)
     end
 end
 
+---@param summary Summary
+---@param latency Latency
 function done(summary, latency)
     local errors = summary.errors
     local lost = errors.connect + errors.read + errors.write + errors.timeout

@@ -2,7 +2,7 @@
 
 function init()
     wrk.method = "POST"
-    wrk.body = assert(io.open(os.getenv("BENCH_BODY"))):read("*a")
+    wrk.body = assert(io.open(os.getenv("BENCH_BODY") --[[@as string]])):read("*a")
     local prefix, count = os.getenv("BENCH_KEY_PREFIX"), 0
     if prefix then
         wrk.headers["Idempotency-Key"] = "@"

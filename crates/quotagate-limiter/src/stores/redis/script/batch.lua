@@ -7,13 +7,14 @@ local CELLS = 60
 local time = call('TIME')
 local clock = time[1] * SECOND + time[2]
 local keys, input = KEYS, ARGV[1]
-local deadline, has_sums, term_count, shape_count, request_count, at = read('<dBI4I4I4', input)
+local deadline, has_sums, term_count, shape_count, request_count, cursor = read('<dBI4I4I4', input)
 
+---@type Terms[]
 local terms = {}
 for index = 1, term_count do
   local id, algorithm, mode, window, limit, capacity, cost, ends, next_ends, undo, undo_stamp
-  id, algorithm, mode, window, limit, capacity, cost, ends, next_ends, undo, undo_stamp, at =
-    read('<dBBdddddddd', input, at)
+  id, algorithm, mode, window, limit, capacity, cost, ends, next_ends, undo, undo_stamp, cursor =
+    read('<dBBdddddddd', input, cursor)
   if ends <= clock then ends = next_ends end
   if ends <= clock or ends > clock + 2 * window then ends = clock + window end
   -- A bucket owes no more than its burst and one window's worth.
@@ -26,13 +27,14 @@ for index = 1, term_count do
 end
 
 -- A shape lists what the whole batch asks of each of a row's counters.
+---@type Shape[]
 local shapes = {}
 for index = 1, shape_count do
   local shape, count = {by_id = {}, matches = {}, longest = 0}
-  count, at = read('<I4', input, at)
+  count, cursor = read('<I4', input, cursor)
   for position = 1, count do
     local t, cost
-    t, cost, at = read('<I4d', input, at)
+    t, cost, cursor = read('<I4d', input, cursor)
     t = terms[t]
     shape[position] = {
       terms = t, cost = cost, life = t.life, most_used = t.capacity - cost, figure = 3 * position - 2,
@@ -46,6 +48,10 @@ for index = 1, shape_count do
 end
 
 -- Lua passes only so many arguments in one call, so `some` is asked for a long list in pieces.
+---@generic T
+---@param count integer
+---@param some fun(first: integer, last: integer): T[]
+---@return T[]
 local function gather(count, some)
   if count == 0 then return {} end
   local list = some(1, math.min(count, MAX_ARGUMENTS))
@@ -58,9 +64,9 @@ local function gather(count, some)
 end
 
 local shape_of = gather(#keys, function(first, last)
-  return {read('<' .. rep('I', last - first + 1), input, at + 4 * first - 4)}
+  return {read('<' .. rep('I', last - first + 1), input, cursor + 4 * first - 4)}
 end)
-at = at + 4 * #keys
+cursor = cursor + 4 * #keys
 
 -- Past this length, a call for each row's start costs less than one for all rows whole, so that a full
 -- counter costs little more than a fresh one. One row speaks for the batch.
@@ -68,6 +74,7 @@ local LONG_ROW = 600
 local may_go_together = has_sums == 1 and clock <= deadline
 local has_starts_only = may_go_together and (tonumber(redis.pcall('STRLEN', keys[#keys])) or 0) > LONG_ROW
 
+---@type (string|false)[]
 local stored = {}
 if has_starts_only then
   for index = 1, #keys do
@@ -81,6 +88,8 @@ else
 end
 
 -- Unlike GET, this takes a key of another type for an absent one.
+---@param index integer
+---@return string|false
 local function whole_row(index)
   if has_starts_only then return call('MGET', keys[index])[1] end
   return stored[index]
@@ -88,14 +97,20 @@ end
 
 -- Nothing is written until every request is decided: the batch may yet have to be taken in turn. What
 -- is to be written of a key is its heads alone, or else the whole row, with a new lifetime or KEEP.
+---@type (string|nil)[], (string|false|nil)[]
 local writes, lifetimes, KEEP = {}, {}, 'KEEPTTL'
 
 -- The slack lets most charges leave a key's expiry alone.
+---@param needed number
+---@param life number
+---@return number
 local function keep_until(needed, life)
   return needed + math.max(life / CELLS, SECOND)
 end
 
 local lifetime_texts = {}
+---@param kept number
+---@return string milliseconds
 local function lifetime(kept)
   local text = lifetime_texts[kept] or string.format('%.0f', (kept - clock) / 1000 + 1)
   lifetime_texts[kept] = text
@@ -105,7 +120,7 @@ end
 local function write()
   for index = 1, #keys do
     local value, lasts = writes[index], lifetimes[index]
-    if not value then
+    if not value then -- luacheck: ignore 542 (nothing to write)
     elseif not lasts then
       call('SETRANGE', keys[index], '0', value)
     elseif value == '' then
@@ -119,8 +134,11 @@ local function write()
 end
 
 -- For a batch that fits whole: each counter's `used` before its sum was charged, its reset and its stamp.
+---@type number[]
 local figures = {}
 
+---@param figured integer
+---@return string
 local function answer_together(figured)
   write()
   local reply = pack('<dB', clock, TOGETHER)

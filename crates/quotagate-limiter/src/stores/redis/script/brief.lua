@@ -6,6 +6,13 @@ local MAX_COUNTERS = 64
 local scratch, used, add, time_until
 
 -- Charges a counter that has no older charges and gains none, and returns its head and its figures.
+---@param claim Claim
+---@param now number
+---@param total number
+---@param stamp number
+---@param amount number
+---@return number? total Nothing if the cost does not fit.
+---@return number ... The stamp and the amount, then the three figures.
 local function charge_head(claim, now, total, stamp, amount)
   if not scratch then scratch, used, add, time_until = {older = 0, row = {}}, counting() end
   local c, t, cost = scratch, claim.terms, claim.cost
@@ -17,14 +24,17 @@ local function charge_head(claim, now, total, stamp, amount)
 end
 
 -- All new rows of one shape are the same, and so are their figures.
+---@param shape Shape
+---@return FirstRow?
 local function first_row(shape)
   local heads, names, layout, first_figures, longest = '', '', 0, {}, shape.longest
   if #shape > MAX_COUNTERS then return end
   for _, claim in ipairs(shape) do
     local id, at, cost = claim.terms.id, claim.figure, claim.cost
+    ---@type number?
     local total, stamp, _, spent, reset = cost, clock, cost, 0, claim.life
     if not claim.cell then total, stamp, _, spent, reset = charge_head(claim, clock, 0, 0, 0) end
-    if claim.most_used < 0 then return end
+    if claim.most_used < 0 then return end ---@cast total -nil
     first_figures[at], first_figures[at + 1], first_figures[at + 2] = spent, reset, stamp
     heads, names = heads .. pack(HEAD, total, stamp, stamp, total, 0), names .. pack('<dd', id, claim.life)
     layout, longest = digest(layout, id, claim.life), math.max(longest, stamp + claim.life - clock)
@@ -36,6 +46,11 @@ local function first_row(shape)
 end
 
 -- The claim of a shape on each counter of a row, or false. There is no match unless each claim has one.
+---@param shape Shape
+---@param value string
+---@param count integer
+---@param layout number
+---@return Match?
 local function match(shape, value, count, layout)
   local claims, met, found = {format = HEADER .. rep(HEAD, count)}, 0, 0
   local at = HEADER_SIZE + count * HEAD_SIZE + 1
@@ -53,6 +68,15 @@ local function match(shape, value, count, layout)
 end
 
 -- Where a tail's live charges start, the first of their stamps, and the total without the others.
+---@param value string
+---@param first integer
+---@param ends integer
+---@param horizon number
+---@param total number
+---@param stamp number
+---@param amount number
+---@return integer? live Nothing if the tail is damaged.
+---@return number ...
 local function expire(value, first, ends, horizon, total, stamp, amount)
   for entry = first, ends - 1, ENTRY do
     local spent_at, spent = read('<dd', value, entry)
@@ -63,12 +87,18 @@ local function expire(value, first, ends, horizon, total, stamp, amount)
   return ends, stamp, amount
 end
 
+---@return string|false|nil reply
 local function charge_briefly()
   local fields, pieces = {}, {}
 
   -- What to write of a row, and how long it is to last.
+  ---@param shape Shape
+  ---@param value string
+  ---@param figured integer
+  ---@param is_start? boolean
+  ---@return string? row, string? lasts
   local function charge_row(shape, value, figured, is_start)
-    local ends, at, fields, figures = #value + 1, HEADER_SIZE + 1, fields, figures
+    local ends, at, fields, figures = #value + 1, HEADER_SIZE + 1, fields, figures -- luacheck: ignore 431
     if ends < at then return end
     local version, count, layout, seen, lead, kept = read(HEADER, value)
     local now, claims = clock + lead, shape.matches[layout] or match(shape, value, count, layout)
@@ -84,20 +114,22 @@ local function charge_briefly()
       lasts = lifetime(kept)
     end
     for position = 1, count do
+      ---@type number?
       local total, oldest, stamp, amount, older, next_at = read(HEAD, value, at)
+      ---@cast total -nil
       local claim, tail_end = claims[position], tail_at + older * ENTRY
       local cell = claim and claim.cell
-      if cell then
+      if cell then ---@cast claim Claim
         local cost, horizon, figure = claim.cost, now - claim.life, figured + claim.figure
         if oldest <= horizon then
-          local live = tail_end
+          local live = tail_end ---@type number?
           if stamp <= horizon then
             total, stamp, amount = 0, now, 0
           elseif tail_end <= ends then
             live, oldest, total = expire(value, tail_at, tail_end, horizon, total, stamp, amount)
             if not live then return end
           end
-          if live > tail_at then
+          if live > tail_at then ---@cast live -nil
             pieces[piece + 1] = sub(value, copied, tail_at - 1)
             copied, piece, older = live, piece + 1, (tail_end - live) / ENTRY
           end
@@ -138,14 +170,19 @@ local function charge_briefly()
     return join(heads, pieces, piece + 1), lasts
   end
 
+  -- luacheck: push ignore 431 (a local is quicker than an upvalue)
   local shapes, shape_of, stored, writes, lifetimes = shapes, shape_of, stored, writes, lifetimes
+  -- luacheck: pop
+  ---@type integer, string|boolean|nil
   local figured, is_done = 0, true
   for index = 1, #keys do
     local shape, value, row, lasts = shapes[shape_of[index]], stored[index]
-    if shape.has_slots then
+    if shape.has_slots then -- luacheck: ignore 542 (left to decide.lua)
     elseif value then
       row, lasts = charge_row(shape, value, figured, has_starts_only)
-      if not row and has_starts_only then row, lasts = charge_row(shape, whole_row(index), figured) end
+      if not row and has_starts_only then
+        row, lasts = charge_row(shape, whole_row(index) --[[@as string]], figured)
+      end
     else
       local first = shape.first or first_row(shape)
       if first then

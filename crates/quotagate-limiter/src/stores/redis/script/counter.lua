@@ -6,6 +6,9 @@ local function counting()
   local MAX_TOTAL = 2 ^ 53
 
   -- A damaged charge is kept within what the counter's head vouches for.
+  ---@param c Counter
+  ---@param position integer
+  ---@return number stamp, number amount
   local function older_charge(c, position)
     local stamp, amount = read('<dd', c.tail, position)
     if not (stamp >= c.oldest and stamp <= c.stamp) then stamp = c.stamp end
@@ -13,21 +16,39 @@ local function counting()
     return stamp, floor(amount)
   end
 
+  ---@param c Counter
+  ---@param tail string
   local function set_older_charges(c, tail)
     c.tail, c.older, c.row.reshaped = tail, #tail / ENTRY, true
     if c.older == 0 then c.total, c.oldest = c.amount, c.stamp else c.oldest = older_charge(c, 1) end
   end
 
+  ---@param c Counter
   local function empty(c)
     if c.older > 0 then set_older_charges(c, '') end
     c.total, c.amount = 0, 0
   end
 
+  ---@param c Counter
+  ---@param t Terms
+  ---@param stamp number
+  ---@return number units
   local function drained_since(c, t, stamp) return floor(max(c.now - stamp, 0) * t.limit / t.window) end
+
+  ---@param t Terms
+  ---@param units number
+  ---@return number
   local function time_to_drain(t, units) return min(ceil(units * t.window / t.limit), 2 ^ 61) end
+
+  ---@param c Counter
+  ---@param t Terms
+  ---@return number units
   local function owed(c, t) return min(c.amount, t.capacity + t.limit) end
 
   -- Drops what has expired, and says how much is still spent.
+  ---@param c Counter
+  ---@param t Terms
+  ---@return number
   local function used(c, t)
     if c.total == 0 then return 0 end
     if t.algorithm == BUCKET then
@@ -51,6 +72,10 @@ local function counting()
   end
 
   -- How long until no more than `target` is spent.
+  ---@param c Counter
+  ---@param t Terms
+  ---@param target number
+  ---@return number
   local function time_until(c, t, target)
     if c.total == 0 then return 0 end
     if t.algorithm == CONCURRENT then return SECOND end
@@ -72,6 +97,10 @@ local function counting()
   end
 
   -- Spends `amount`, and returns the stamp that a refund must name.
+  ---@param c Counter
+  ---@param t Terms
+  ---@param amount number
+  ---@return number
   local function add(c, t, amount)
     local algorithm, stamp = t.algorithm, c.now
     if algorithm == CALENDAR then
@@ -105,11 +134,19 @@ local function counting()
     return c.stamp
   end
 
+  ---@param t Terms
+  ---@param held number
+  ---@param stamp number
+  ---@return boolean
   local function holds(t, held, stamp)
     return held == stamp or t.algorithm == ROLLING and held > stamp and held - held % t.cell <= stamp
   end
 
   -- Undoes a charge, as far as it has not expired. No later charge gains from it.
+  ---@param c Counter
+  ---@param t Terms
+  ---@param amount number
+  ---@param stamp number
   local function refund(c, t, amount, stamp)
     if used(c, t) == 0 then return end
     if t.algorithm == BUCKET then
@@ -142,6 +179,9 @@ local function counting()
     end
   end
 
+  ---@param c Counter
+  ---@param t Terms
+  ---@param due number
   local function refund_newest(c, t, due)
     for _ = 0, c.older do
       if due <= 0 or used(c, t) == 0 then return end

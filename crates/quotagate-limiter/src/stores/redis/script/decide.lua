@@ -3,9 +3,12 @@
 local ENFORCE, ATTEMPT, OBSERVE, OVERDRAW, PEEK, PARTIAL = 0, 1, 2, 3, 4, 5
 local NEWEST = -2 ^ 63
 
-local used, add, time_until, refund, refund_newest = counting()
+local used, add, time_until, refund, refund_newest = counting() -- luacheck: ignore 411 (brief.lua's may be unset)
 
 -- Opens a key's row, and adds the counters that its shape names to `counters`.
+---@param index integer
+---@param counters Counter[]
+---@return Row
 local function load(index, counters)
   local row, shape = open(whole_row(index), clock), shapes[shape_of[index]]
   local loaded, by_id, found = #counters, shape.by_id, {}
@@ -22,6 +25,8 @@ local function load(index, counters)
 end
 
 -- Notes what to write of a row, and whether its key must last longer.
+---@param index integer
+---@param row Row
 local function stage(index, row)
   local needed, longest = row.kept > clock and row.kept or clock, nil
   for position = 1, #row do
@@ -40,6 +45,7 @@ local function stage(index, row)
 end
 
 -- Most batches fit whole, and then one charge a counter does for all of their requests.
+---@return string? reply
 local function decide_together()
   local figured = 0
   for index = 1, #keys do
@@ -61,6 +67,7 @@ local function decide_together()
   return answer_together(figured)
 end
 
+---@return string reply
 local function decide_in_turn()
   local rows, counters = {}, {}
   for index = 1, #keys do rows[index] = load(index, counters) end
@@ -68,13 +75,13 @@ local function decide_in_turn()
   local claim_counter, claim_terms, claim_used = {}, {}, {}
   for _ = 1, request_count do
     local perishable, refused, count
-    perishable, refused, count, at = read('<BBI4', input, at)
+    perishable, refused, count, cursor = read('<BBI4', input, cursor)
     -- A server that was frozen must not charge requests that were decided without it long ago.
-    if perishable == 1 and clock > deadline then at, count = at + 8 * count, 0 end
+    if perishable == 1 and clock > deadline then cursor, count = cursor + 8 * count, 0 end
     local admitted = refused == 0
     for index = 1, count do
       local c, t
-      c, t, at = read('<I4I4', input, at)
+      c, t, cursor = read('<I4I4', input, cursor)
       c, t = counters[c], terms[t]
       if t.undo > 0 then (t.undo_stamp == NEWEST and refund_newest or refund)(c, t, t.undo, t.undo_stamp) end
       local spent = used(c, t)

@@ -1,6 +1,8 @@
 -- Lists the live nodes. ARGV[1] stays on the list for ARGV[2] milliseconds, or leaves it if that is 0.
 local time = redis.call('TIME')
 local now, lease = time[1] * 1000 + math.floor(time[2] / 1000), tonumber(ARGV[2])
+---@param number number
+---@return string
 local function text(number) return string.format('%.0f', number) end
 
 if redis.call('TYPE', KEYS[1]).ok ~= 'zset' then redis.call('DEL', KEYS[1]) end

@@ -1,5 +1,15 @@
 -- Rows as tables, for everything but the commonest case.
 
+---@param row Row
+---@param id number
+---@param life number
+---@param total number
+---@param oldest number
+---@param stamp number
+---@param amount number
+---@param older integer
+---@param tail_at integer|false
+---@return Counter
 local function new_counter(row, id, life, total, oldest, stamp, amount, older, tail_at)
   local c = {
     id = id, life = life, total = total, oldest = oldest, stamp = stamp, amount = amount, older = older,
@@ -10,19 +20,28 @@ local function new_counter(row, id, life, total, oldest, stamp, amount, older, t
 end
 
 -- A row is `reshaped` when more than its heads have changed.
+---@param value string
+---@param now number
+---@param lead number
+---@param kept number
+---@param changed boolean
+---@return Row
 local function new_row(value, now, lead, kept, changed)
   return {value = value, now = now, lead = lead, kept = kept, changed = changed, reshaped = false}
 end
 
-local function sound_row(value, clock)
+---@param value string|false
+---@param present? number
+---@return Row|false|nil
+local function sound_row(value, present)
   if not value or #value < HEADER_SIZE then return end
   local version, count, layout, seen, lead, kept, at = read(HEADER, value)
   local name_at = at + count * HEAD_SIZE
   local tail_at, found = name_at + count * NAME_SIZE, 0
   if not (version == VERSION and tail_at <= #value + 1 and seen < 2 ^ 53 and lead >= 0 and lead <= seen) then return end
-  clock = clock or seen - lead
-  local now = clock + lead < seen and seen or clock + lead
-  local row = new_row(value, now, now - clock, kept, clock + lead < seen)
+  present = present or seen - lead
+  local now = present + lead < seen and seen or present + lead
+  local row = new_row(value, now, now - present, kept, present + lead < seen)
   for _ = 1, count do
     local total, oldest, stamp, amount, older, id, life
     total, oldest, stamp, amount, older, at = read(HEAD, value, at)
@@ -37,14 +56,19 @@ local function sound_row(value, clock)
   return found == layout and tail_at == #value + 1 and row
 end
 
--- The counters of a row, in a list. One that is absent, damaged or foreign has none. With no clock, no time
--- has passed since it was written.
-local function open(value, clock)
-  return sound_row(value, clock) or new_row('', clock, 0, 0, false)
+-- The counters of a row, in a list. One that is absent, damaged or foreign has none. With no `present`, no
+-- time has passed since it was written.
+---@param value string|false
+---@param present? number
+---@return Row
+local function open(value, present)
+  return sound_row(value, present) or new_row('', present --[[@as number]], 0, 0, false)
 end
 
 -- What to write of a row, and whether that is all of it. It leaves out the counters that are empty or have
 -- expired, and is '' if none is left.
+---@param row Row
+---@return string value, boolean is_whole
 local function close(row)
   local pieces, count, layout, now = {}, 0, 0, row.now
   for position = 1, #row do
