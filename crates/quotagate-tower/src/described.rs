@@ -77,7 +77,8 @@ impl Visit<'_> {
         ruling
     }
 
-    /// Writes the fields that tell the upstream who calls, and which `flag` budgets are spent.
+    /// Makes a request's fields ready for the upstream: takes out API keys and forged fields, and puts in
+    /// the caller, the request's id and the spent `flag` budgets.
     #[inline]
     pub fn introduce_described(&self, ruling: &Ruling, headers: &mut HeaderMap) {
         self.introduce(headers);
