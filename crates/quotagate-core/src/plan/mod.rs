@@ -28,7 +28,7 @@ pub enum Mode {
 /// One counter's part in a request: what is asked, and after the charge, what came of it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Claim {
-    /// The budget's position in [`Policy::budgets`].
+    /// The budget's position in [`Policy::budgets`](crate::Policy::budgets).
     pub budget: u32,
     pub(crate) subject: u32,
     /// How it takes part in the verdict.
