@@ -121,8 +121,7 @@ impl Policy {
             return;
         }
         if self.styles.has(HeaderStyles::IETF) {
-            // A budget has several claims when readings of the path disagree about its item.
-            let by_budget = plan.claims.chunk_by(|a, b| a.budget == b.budget);
+            let by_budget = plan.claims_by_budget();
             let mut claims = SmallVec::<[&Claim; 8]>::new();
             for same in by_budget {
                 let claim = if let [only] = same { Some(only) } else { same.iter().min_by_key(urgency) };

@@ -113,6 +113,12 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Each budget's claims. It has several when readings of the path disagree about its item.
+    #[inline]
+    pub fn claims_by_budget(&self) -> impl Iterator<Item = &[Claim]> + Clone {
+        self.claims.chunk_by(|a, b| a.budget == b.budget)
+    }
+
     /// Whose counter a claim is on.
     pub fn subject(&self, claim: &Claim) -> Subject<'_> {
         Subject(pieces(&self.subjects).nth(claim.subject as usize).unwrap_or_default())

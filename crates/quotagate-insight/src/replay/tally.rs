@@ -84,8 +84,7 @@ impl Tally {
     pub(super) fn add(&mut self, event: &Event, plan: &Plan, refused_before: Option<bool>) {
         let refused = !passes(plan);
         self.census.add(event.user, self.network_of(event));
-        // A budget has several claims when readings of the path disagree about its item.
-        for claims in plan.claims.chunk_by(|a, b| a.budget == b.budget) {
+        for claims in plan.claims_by_budget() {
             let budget = claims[0].budget;
             let row = &mut self.budgets[budget as usize];
             row.requests += 1;

@@ -96,7 +96,7 @@ impl Visit<'_> {
             self.trace.outcome = Outcome::Refused;
             return metrics.count_refusal(&self.policy.budget_of(blamed).name, false);
         }
-        for claims in plan.claims.chunk_by(|a, b| a.budget == b.budget) {
+        for claims in plan.claims_by_budget() {
             if let Some(claim) = claims.iter().find(|claim| !claim.fits) {
                 metrics.count_refusal(&self.policy.budget_of(claim).name, true);
             }

@@ -40,7 +40,7 @@ impl Tally {
         if !self.policy.as_ref().is_some_and(|known| Arc::ptr_eq(known, policy)) {
             self.switch_to(policy);
         }
-        for claims in plan.claims.chunk_by(|a, b| a.budget == b.budget) {
+        for claims in plan.claims_by_budget() {
             if let Some(count) = self.current.get_mut(claims[0].budget as usize) {
                 *count += 1;
             }

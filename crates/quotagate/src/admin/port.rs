@@ -5,7 +5,6 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
 use axum::Router;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
@@ -39,7 +38,7 @@ impl Admin {
         address: SocketAddr,
         body_timeout: Duration,
     ) -> anyhow::Result<AdminPort> {
-        let listener = bind(address).with_context(|| format!("cannot listen on {address}"))?;
+        let listener = bind(address)?;
         let bound = listener.local_addr()?;
         let _published = access::publish_url(&self.storage.folder, &format!("http://{}", reachable(bound)))?;
         let front = Front { routes: routes(Arc::clone(&self)), admin: Arc::clone(&self), body_timeout };

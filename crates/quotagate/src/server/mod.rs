@@ -138,7 +138,7 @@ impl Server {
         let ports: Vec<_> = self.workers.iter().map(port).collect();
         let first = ports.first().context("there is no worker")?.0.clone();
         let _on_first = first.enter();
-        let listener = bind(address).with_context(|| format!("cannot listen on {address}"))?;
+        let listener = bind(address)?;
         let bound = listener.local_addr()?;
         let accepting = accept(listener, ports, self.connections.clone(), self.max_connections);
         first.spawn(self.draining.token.clone().run_until_cancelled_owned(accepting));
@@ -161,7 +161,11 @@ impl Server {
     }
 }
 
-pub(crate) fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
+pub(crate) fn bind(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    listening_socket(address).with_context(|| format!("cannot listen on {address}"))
+}
+
+fn listening_socket(address: SocketAddr) -> std::io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     // Accepted sockets inherit these.

@@ -128,8 +128,7 @@ impl Asker {
         if let Verdict::Refuse { retry_after, .. } = plan.verdict() {
             decided.retry_after = Some(retry_after);
         }
-        // A budget has several claims when readings of the path disagree about its item.
-        let by_budget = plan.claims.chunk_by(|a, b| a.budget == b.budget);
+        let by_budget = plan.claims_by_budget();
         for claim in by_budget.filter_map(|same| same.iter().min_by_key(|claim| claim.remaining())) {
             decided.budgets.insert(&policy.budget_of(claim).name, Figures::of(claim));
         }
