@@ -16,7 +16,6 @@ use tokio::time::{Instant, Sleep};
 use super::spare::Spare;
 use super::upload::Upload;
 use super::upstream::Upstream;
-use crate::server::MAX_BUFFER;
 
 /// An idle connection is closed after one or two of these. Servers close theirs after as little as five
 /// seconds, and a POST that met such a close could not be repeated.
@@ -147,12 +146,8 @@ impl Pool {
 
     async fn connect_http1(&self) -> Result<Link, Failure> {
         let stream = TokioIo::new(self.upstream.connect(false).await.map_err(Failure::Unreachable)?);
-        let (sender, connection) = http1::Builder::new()
-            .writev(false)
-            .max_buf_size(MAX_BUFFER)
-            .handshake(stream)
-            .await
-            .map_err(Failure::Failed)?;
+        let (sender, connection) =
+            http1::Builder::new().writev(false).handshake(stream).await.map_err(Failure::Failed)?;
         tokio::spawn(connection.with_upgrades());
         Ok(Link { sender, timer: Box::pin(tokio::time::sleep(IDLE_ROUND)) })
     }

@@ -23,7 +23,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::activity::{Activity, Phase};
 use super::drain::Drain;
 use super::socket::Socket;
-use super::{Handler, Limits, MAX_BUFFER, Shares};
+use super::{Handler, Limits, Shares};
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
 const MAX_HEAD: u32 = 64 << 10;
@@ -69,10 +69,7 @@ impl<H: Handler> Port<H> {
                 .await;
         } else {
             let mut http = http1::Builder::new();
-            http.max_header_size(MAX_HEAD as usize)
-                .header_read_timeout(None)
-                .writev(false)
-                .max_buf_size(MAX_BUFFER);
+            http.max_header_size(MAX_HEAD as usize).header_read_timeout(None).writev(false);
             let connection = pin!(http.serve_connection(TokioIo::new(socket), service).with_upgrades());
             let ending = self.drive(
                 connection,

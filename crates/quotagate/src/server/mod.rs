@@ -39,9 +39,6 @@ use self::shares::Shares;
 /// other side less often.
 const TASKS_PER_POLL: u32 = 1024;
 
-/// What an HTTP/1 connection buffers in each direction, and so what a client that stops reading can hold.
-pub(crate) const MAX_BUFFER: usize = 128 << 10;
-
 /// Answers the requests of one port on one worker.
 pub(crate) trait Handler: Send + Sync + 'static {
     type Body: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send + Unpin + 'static;
