@@ -59,6 +59,11 @@ fn a_strict_route_that_an_earlier_one_always_overrules_is_an_error() {
 }
 
 #[test]
+fn a_cost_above_the_limit_is_allowed_since_a_negotiated_figure_may_hold_it() {
+    assert_eq!(load(&budget(1, "1m", "cost = 2")).budgets()[0].cost, quotagate_core::Cost::Units(2));
+}
+
+#[test]
 fn what_would_be_misread_is_an_error_with_a_fix() {
     for (line, hint) in [
         ("match = \"/users/:id\"", "write `{id}`"),
@@ -89,7 +94,6 @@ fn what_would_be_misread_is_an_error_with_a_fix() {
         ("header_suffix = \"day\"", "\"x-ratelimit\" in `headers`"),
         ("[[route]]\nmatch = [\"GET /a\", \"OPTIONS /b\"]\nidempotency = true", "only writes"),
         ("[[route]]\nmatch = \"POST /a\"\ncache = true", "only answers to GET"),
-        ("cost = 2", "no request would fit"),
         ("hosts = \"_\"", "leave `hosts` out"),
         ("[[route]]\nauth = true", "use one of: optional, required"),
         ("cost = -1", "positive whole number"),

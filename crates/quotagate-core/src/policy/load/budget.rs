@@ -42,16 +42,6 @@ pub(super) fn budget(node: &Node, styles: HeaderStyles) -> Budget {
     budget.durable = table.get("durable").and_then(Node::flag).unwrap_or(false);
     set_callers(&mut budget, &table);
 
-    if let (Some(node), Cost::Units(cost)) = (table.get("cost"), &budget.cost) {
-        let figures = budget.roles.iter().map(|(_, figure)| *figure).chain([budget.limit]);
-        let has_limit = table.get("limit").is_some_and(|limit| matches!(limit.value, Value::Integer(1..)));
-        if has_limit && figures.map(|figure| budget.algorithm.capacity(figure)).all(|most| *cost > most) {
-            node.reject(
-                "this is more than the budget ever holds, so no request would fit",
-                "lower it, or raise the limit",
-            );
-        }
-    }
     let lacks_rows = table.get("cost").is_none_or(|node| !matches!(node.value, Value::Table(_)))
         || matches!(budget.cost, Cost::ResponseHeader(_));
     if let Some(node) = table.get("when_spent").filter(|_| budget.when_spent == WhenSpent::Trim && lacks_rows)
