@@ -164,9 +164,12 @@ async fn replay_tells_the_gateways_401_and_403_from_the_apis() {
         gateway.get("/").bearer("qg_wrong").await.assert_status(401);
         gateway.get("/private").bearer(&unscoped.secret).await.assert_status(403);
     }
-    for status in [401, 401, 401, 429] {
-        gateway.get("/").answered(401).await.assert_status(status);
+    for _ in 0..3 {
+        gateway.get("/").answered(401).await.assert_status(401);
     }
+    // Records of one millisecond have no order, so the refusal waits until the others are written.
+    until("the records", async || gateway.records(&["--kind", "request"]).await.len() == 11).await;
+    gateway.get("/").answered(401).await.assert_status(429);
     until("every record", async || gateway.records(&["--kind", "request"]).await.len() == 12).await;
     assert_eq!(gateway.records(&[]).await.iter().filter(|record| record["denied"] == true).count(), 8);
     for format in ["--json", "--csv"] {
