@@ -7,6 +7,7 @@ mod redis;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub use postgres::Postgres;
 pub use redis::{Redis, RedisCluster, RedisSentinels};
@@ -16,9 +17,16 @@ const SELF_SIGNED: &str = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256
                            -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE \
                            -keyout server.key -out server.crt";
 
-/// A loopback port that was free a moment ago.
+/// A loopback port that was free a moment ago. It lies below those that Linux gives to sockets that ask for
+/// any, and one process is not given it twice in a row, so nothing takes it before its server starts.
 pub fn free_port() -> io::Result<u16> {
-    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
+    const PORTS: u32 = 20_000;
+    static TRIED: AtomicU32 = AtomicU32::new(0);
+    let start = std::process::id() % 20 * 1000;
+    (0..PORTS)
+        .map(|_| (12_000 + (start + TRIED.fetch_add(1, Relaxed)) % PORTS) as u16)
+        .find(|&port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok())
+        .ok_or_else(|| io::Error::other("no loopback port is free"))
 }
 
 fn output(command: &mut Command) -> io::Result<String> {
