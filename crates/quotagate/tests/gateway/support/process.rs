@@ -35,7 +35,7 @@ impl Scratch {
 
     /// The binary with these arguments, deaf to any `QUOTAGATE_*` setting of whoever runs the tests.
     pub(crate) fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_quotagate"));
+        let mut command = Command::new(binary());
         for (name, _) in std::env::vars_os() {
             if name.to_string_lossy().starts_with("QUOTAGATE_") {
                 command.env_remove(name);
@@ -137,6 +137,11 @@ impl Drop for Process {
             eprintln!("--- log of process {} ---\n{}", self.child.id(), self.log());
         }
     }
+}
+
+/// The binary under test. Naming an earlier release shows that a new test fails there.
+fn binary() -> PathBuf {
+    std::env::var_os("QUOTAGATE_TEST_BINARY").unwrap_or_else(|| env!("CARGO_BIN_EXE_quotagate").into()).into()
 }
 
 fn text_of(file: &NamedTempFile) -> String {
