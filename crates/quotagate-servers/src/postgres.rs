@@ -82,6 +82,20 @@ impl Postgres {
         ]))
     }
 
+    /// The database at `url` as SQL.
+    pub fn dump(&self, url: &str) -> io::Result<String> {
+        let dump = output(self.command("pg_dump").args(["--no-owner", "--no-privileges", "--inserts", url]))?;
+        // Older versions of psql do not know the `\restrict` lines.
+        Ok(dump.split_inclusive('\n').filter(|line| !line.starts_with('\\')).collect())
+    }
+
+    /// Loads a [dump](Self::dump) into the empty database at `url`.
+    pub fn restore(&self, url: &str, dump: &[u8]) -> io::Result<()> {
+        fs::write(self.folder.path().join("dump.sql"), dump)?;
+        let options = ["--no-psqlrc", "--set=ON_ERROR_STOP=1", "--file=dump.sql", url];
+        output(self.command("psql").args(options)).map(drop)
+    }
+
     /// Restarts the server with TLS, and returns the file of its self-signed certificate.
     pub fn enable_tls(&mut self) -> io::Result<PathBuf> {
         let mut openssl = self.command("/usr/bin/openssl");

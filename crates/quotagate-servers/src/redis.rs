@@ -105,6 +105,23 @@ impl Redis {
         })
     }
 
+    /// Its data now, as an RDB file.
+    pub fn snapshot(&self) -> io::Result<Vec<u8>> {
+        self.call(&["SAVE"])?;
+        let file = self.folder.path().join("dump.rdb");
+        let snapshot = fs::read(&file)?;
+        fs::remove_file(file)?;
+        Ok(snapshot)
+    }
+
+    /// Restarts the server with the data of a [snapshot](Self::snapshot).
+    pub fn restore(&mut self, snapshot: &[u8]) -> io::Result<()> {
+        let file = self.folder.path().join("dump.rdb");
+        fs::write(&file, snapshot)?;
+        self.start_again()?;
+        fs::remove_file(file)
+    }
+
     /// Suspends the server: connections stay open, and nothing answers.
     pub fn freeze(&self) -> io::Result<()> {
         self.signal(Signal::STOP)

@@ -24,6 +24,7 @@ mod insight;
 mod limits;
 mod matching;
 mod pages;
+mod releases;
 mod reload;
 mod settlement;
 mod shaping;
