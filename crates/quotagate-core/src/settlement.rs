@@ -16,6 +16,11 @@ impl Budget {
         matches!(self.count, Count::Failures(_)) || self.per.intersects(Per::ITEM)
     }
 
+    /// Whether a charge is given back when its request is never sent to the upstream.
+    pub fn gives_back_unsent(&self) -> bool {
+        self.count != Count::Attempts || self.rows().is_some()
+    }
+
     /// Whether a charge is given back when the upstream answers with this status.
     pub fn gives_back(&self, status: u16) -> bool {
         match &self.count {

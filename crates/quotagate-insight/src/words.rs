@@ -77,10 +77,10 @@ pub fn rate(budget: &Budget, figure: u64) -> String {
     };
     let unit = if matches!(budget.count, Count::Failures(_)) { unit.or(Some("failure")) } else { unit };
     let amount = unit.map_or_else(|| number(figure), |unit| counted(figure, unit));
-    if budget.holds_slot() {
-        format!("{amount} at a time")
-    } else {
-        format!("{amount} per {}", period(budget))
+    match budget.capacity(figure) {
+        _ if budget.holds_slot() => format!("{amount} at a time"),
+        burst if burst != figure => format!("{amount} per {}, {} at once", period(budget), number(burst)),
+        _ => format!("{amount} per {}", period(budget)),
     }
 }
 
@@ -116,8 +116,11 @@ pub(crate) fn refill(budget: &Budget) -> String {
                 period(budget)
             )
         }
-        Algorithm::Bucket { burst: Some(burst) } => {
-            format!("Quota comes back evenly, and up to {} can be spent at once.", number(*burst))
+        Algorithm::Bucket { burst: Some(_) } => {
+            let burst = number(budget.capacity(budget.limit_for(None)));
+            format!(
+                "Quota comes back evenly, and up to {burst} can be spent at once. If you have another limit, this number changes in proportion."
+            )
         }
         Algorithm::Bucket { burst: None } => "Quota comes back evenly, and can all be spent at once.".into(),
         Algorithm::Concurrent => "A request holds its place until its response has ended.".into(),

@@ -1,6 +1,7 @@
 //! Settling a request's charges once its answer is known.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use http::{HeaderMap, StatusCode};
 use quotagate_core::{Budget, Claim, Cost, Mode, Plan, Policy, Verdict};
@@ -17,6 +18,7 @@ struct Open {
     limiter: Limiter,
     policy: Arc<Policy>,
     plan: Plan,
+    is_sent: Option<Arc<AtomicBool>>,
     #[cfg(feature = "stores")]
     booking: Option<Box<Booking>>,
 }
@@ -26,15 +28,18 @@ impl Receipt {
     pub(crate) fn of(limiter: &Limiter, policy: &Arc<Policy>, plan: &Plan) -> Option<Self> {
         let is_open =
             plan.claims.iter().any(|claim| claim.granted > 0 && is_open(policy.budget_of(claim), claim));
-        (is_open && plan.verdict() == Verdict::Pass).then(|| {
-            Self(Box::new(Open {
-                limiter: limiter.clone(),
-                policy: Arc::clone(policy),
-                plan: plan.clone(),
-                #[cfg(feature = "stores")]
-                booking: None,
-            }))
-        })
+        (is_open && plan.verdict() == Verdict::Pass).then(|| Self::new(limiter, policy, plan))
+    }
+
+    pub(crate) fn new(limiter: &Limiter, policy: &Arc<Policy>, plan: &Plan) -> Self {
+        Self(Box::new(Open {
+            limiter: limiter.clone(),
+            policy: Arc::clone(policy),
+            plan: plan.clone(),
+            is_sent: None,
+            #[cfg(feature = "stores")]
+            booking: None,
+        }))
     }
 
     #[cfg(feature = "stores")]
@@ -52,9 +57,14 @@ impl Receipt {
         self.0.give_back(chosen);
     }
 
-    /// Gives back the rows of a request that never reached the upstream, so that its retry has room.
+    /// Gives back the charges of a request that was never sent to the upstream. Only `attempts` stay spent.
     pub fn undelivered(&mut self) {
-        self.0.give_back(|budget| budget.rows().is_some());
+        self.0.give_back(Budget::gives_back_unsent);
+    }
+
+    /// Makes dropping it count as [`Self::undelivered`] for as long as `is_sent` is false.
+    pub fn undelivered_until(&mut self, is_sent: Arc<AtomicBool>) {
+        self.0.is_sent = Some(is_sent);
     }
 
     /// Frees the `concurrent` slots now, leased ones too.
@@ -118,6 +128,9 @@ impl Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
+        if self.is_sent.as_ref().is_some_and(|is_sent| !is_sent.load(Relaxed)) {
+            self.give_back(Budget::gives_back_unsent);
+        }
         let Self { limiter, policy, plan, .. } = self;
         if any_charged(policy, plan, Budget::holds_slot) {
             limiter.refund(policy, plan, |claim| !claim.leased && policy.budget_of(claim).holds_slot());

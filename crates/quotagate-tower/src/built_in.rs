@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use quotagate_core::{Micros, Policy, SECOND, Source};
+use quotagate_core::{Policy, Source};
 use quotagate_limiter::{Limiter, Settings};
 
 const COUNTER_MEMORY: usize = 16 << 20;
@@ -11,8 +11,8 @@ const COUNTER_MEMORY: usize = 16 << 20;
 pub(crate) struct BuiltIn {
     rules: Policy,
     pub(crate) limiter: Limiter,
-    /// The policy whose manner it has taken on, and when to tidy next.
-    state: Mutex<(Weak<Policy>, Micros)>,
+    /// The policy whose manner it has taken on.
+    followed: Mutex<Weak<Policy>>,
 }
 
 impl BuiltIn {
@@ -20,20 +20,15 @@ impl BuiltIn {
         #[expect(clippy::expect_used, reason = "the text is a constant, which every start reads")]
         let rules = Policy::load(&Source::new("built-in", text), None).expect("a valid policy");
         let settings = Settings { counter_memory: COUNTER_MEMORY, ..Settings::default() };
-        Self { limiter: Limiter::new(rules.clone(), settings), rules, state: Mutex::default() }
+        Self { limiter: Limiter::new(rules.clone(), settings), rules, followed: Mutex::default() }
     }
 
     /// Its policy, with the header styles, refusal and sign-in of the one in force.
     pub(crate) fn policy(&self, in_force: &Arc<Policy>) -> Arc<Policy> {
-        let (followed, tidy_at) = &mut *self.state.lock();
+        let followed = &mut *self.followed.lock();
         if followed.as_ptr() != Arc::as_ptr(in_force) {
             *followed = Arc::downgrade(in_force);
             self.limiter.reload(self.rules.clone().in_the_manner_of(in_force));
-        }
-        let now = self.limiter.now().steady;
-        if now >= *tidy_at {
-            *tidy_at = now + SECOND;
-            self.limiter.tidy();
         }
         self.limiter.policy()
     }

@@ -22,6 +22,8 @@ pub struct Ruling {
     pub(crate) denial: Option<Denial>,
     /// What is left to do to a request that passes through. If that takes its body, it is not charged yet.
     pub(crate) shaping: Option<Box<Shaping>>,
+    /// Whether the upstream call has taken a receipt, and so settles the charges.
+    pub(crate) call_has_receipt: bool,
 }
 
 /// How far a request is taken.
@@ -87,7 +89,7 @@ impl Visit<'_> {
         };
         if shaping.as_ref().is_some_and(|shaping| reads_body(shaping, policy)) {
             let decision = Decision { plan, now: self.now, backend: Backend::Memory, receipt: None };
-            return Ruling { decision, timeout, denial, shaping };
+            return Ruling { decision, timeout, denial, shaping, call_has_receipt: false };
         }
         // A source may have been waited for, and a charge must not start in the past.
         let now = if policy.identity().is_empty() { self.now } else { limiter.now() };
@@ -108,6 +110,6 @@ impl Visit<'_> {
             }
         }
         self.note_refusals(&decision.plan);
-        Ruling { decision, timeout, denial, shaping }
+        Ruling { decision, timeout, denial, shaping, call_has_receipt: false }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -17,6 +16,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::body::{GateBody, Held};
 use crate::decide::Steps;
+use crate::delivery::Admission;
 use crate::identify::{Identifier, Profile};
 use crate::own::{OwnRoutes, Pages};
 use crate::record::Recorder;
@@ -33,13 +33,6 @@ pub struct Gate {
     pub(crate) shaper: Shaper,
     /// Upstream calls that go on without their callers.
     pub(crate) detached: TaskTracker,
-}
-
-/// What the upstream call of an admitted request needs to know.
-#[derive(Clone, Copy, Debug)]
-pub struct Admission {
-    /// How long the upstream may take to start its answer.
-    pub timeout: Duration,
 }
 
 type Answer<B> = (Result<Response<B>, Problem>, Option<Receipt>);
@@ -146,11 +139,15 @@ impl Gate {
                     break 'answer (refusal.map(GateBody::own), true);
                 }
                 visit.introduce(request.headers_mut());
-                let call = upstream(request, Admission { timeout: ruling.timeout });
-                match self.pass(call, ruling.decision.receipt.take()).await {
-                    Ok(response) => (response, false),
-                    Err(problem) => (problem.into_response(visit.request_id()).map(GateBody::own), true),
+                let (call, receipt) = visit.call_upstream(&mut ruling, request, upstream);
+                let problem = match self.pass(call, receipt).await {
+                    Ok(response) => break 'answer (response, false),
+                    Err(problem) => problem,
+                };
+                if problem.is_unsent() {
+                    Box::pin(visit.refund_unsent(&mut ruling)).await;
                 }
+                (problem.into_response(visit.request_id()).map(GateBody::own), true)
             };
             visit.write_headers(&ruling, own, response.headers_mut());
             visit.finish(response.status());
@@ -225,7 +222,7 @@ pub(crate) async fn settle<B>(
     if let Some(receipt) = &mut receipt {
         match &result {
             Ok(response) => receipt.answered(response.status(), response.headers()),
-            Err(problem) if problem.code == Problem::UNREACHABLE => receipt.undelivered(),
+            Err(problem) if problem.is_unsent() => receipt.undelivered(),
             Err(_) => {}
         }
         // The caller's next request may reach another node.

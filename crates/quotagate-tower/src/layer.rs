@@ -17,7 +17,8 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use crate::body::GateBody;
-use crate::gate::{Admission, Gate};
+use crate::delivery::Admission;
+use crate::gate::Gate;
 use crate::identify::{Profile, check_identity};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -17,7 +17,7 @@
 //! | Plan and charge the budgets | `decide` | The same call |
 //! | Shape: rows, idempotency, page sizes and the cache | `shape` | |
 //! | Introduce the caller to the upstream | `introduce` | [`Visit::introduce_described`] |
-//! | Call the upstream, and settle | `gate`, `body` | |
+//! | Call the upstream, and settle | `delivery`, `gate`, `body` | |
 //! | Answer with the limit headers | `answer` | [`Visit::refusal`], [`Visit::write_headers`] |
 //! | Record: the audit log and metrics | `record` | [`Visit::finish`], or dropping it |
 //!
@@ -29,6 +29,7 @@ mod authorize;
 mod body;
 mod built_in;
 mod decide;
+mod delivery;
 mod described;
 mod gate;
 mod identify;
@@ -42,7 +43,8 @@ mod visit;
 
 pub use body::{GateBody, Held};
 pub use decide::Ruling;
-pub use gate::{Admission, Gate};
+pub use delivery::Admission;
+pub use gate::Gate;
 pub use identify::{Caller, Profile, check_identity};
 pub use layer::{Quotagate, QuotagateLayer};
 pub use quotagate_core::{Policy, Source, TrustedProxies};

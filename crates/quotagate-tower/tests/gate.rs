@@ -9,7 +9,7 @@ use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
 use quotagate_core::{Policy, Source, TrustedProxies};
 use quotagate_limiter::{Limiter, Settings};
-use quotagate_tower::{Gate, Pages, Profile};
+use quotagate_tower::{Admission, Gate, Pages, Profile};
 
 fn gate(policy: &str) -> Gate {
     let policy = Policy::load(&Source::new("policy.toml", policy), None).unwrap();
@@ -18,7 +18,7 @@ fn gate(policy: &str) -> Gate {
 
 /// The status and body of the answer. The upstream's is the user that it was told of.
 async fn send(gate: &Gate, request: http::request::Builder, body: Vec<u8>) -> (u16, Bytes) {
-    let upstream = |request: Request<Full<Bytes>>, _| {
+    let upstream = |request: Request<Full<Bytes>>, _: Admission| {
         let user = request.headers().get("quotagate-user").map(|user| user.as_bytes().to_vec());
         std::future::ready(Ok(Response::new(Full::<Bytes>::from(user.unwrap_or_default()))))
     };

@@ -18,6 +18,7 @@ pub struct Problem {
     pub code: &'static str,
     /// A sentence for people.
     pub detail: Cow<'static, str>,
+    is_unsent: bool,
     members: Vec<(&'static str, Value)>,
     headers: Vec<(HeaderName, HeaderValue)>,
 }
@@ -28,12 +29,24 @@ impl Problem {
 
     /// A problem with the standard members alone.
     pub fn new(status: StatusCode, code: &'static str, detail: impl Into<Cow<'static, str>>) -> Self {
-        Self { status, code, detail: detail.into(), members: Vec::new(), headers: Vec::new() }
+        let is_unsent = code == Self::UNREACHABLE;
+        Self { status, code, detail: detail.into(), is_unsent, members: Vec::new(), headers: Vec::new() }
     }
 
     /// A 400.
     pub fn bad_request(detail: impl Into<Cow<'static, str>>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "bad_request", detail)
+    }
+
+    /// Says that the request was never sent to the upstream, so that its charges are given back.
+    #[must_use]
+    pub fn unsent(self) -> Self {
+        Self { is_unsent: true, ..self }
+    }
+
+    /// Whether the request's charges are given back: see [`Self::unsent`] and [`Self::UNREACHABLE`].
+    pub fn is_unsent(&self) -> bool {
+        self.is_unsent
     }
 
     /// Adds a member to the body.

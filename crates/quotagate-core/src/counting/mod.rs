@@ -30,7 +30,7 @@ pub enum Algorithm {
     Calendar(Calendar),
     /// Evenly, `limit` in a window.
     Bucket {
-        /// How many can be spent at once; by default, the limit.
+        /// How many can be spent at once at the budget's own limit; by default, that limit.
         burst: Option<u64>,
     },
     /// When the request ends.
@@ -49,15 +49,6 @@ impl Algorithm {
             Self::Calendar(_) => "calendar",
             Self::Bucket { .. } => "bucket",
             Self::Concurrent => "concurrent",
-        }
-    }
-
-    /// The most that can be spent at once under a limit.
-    #[inline(always)]
-    pub fn capacity(&self, limit: u64) -> u64 {
-        match self {
-            Self::Bucket { burst: Some(burst) } => *burst,
-            _ => limit,
         }
     }
 

@@ -56,13 +56,14 @@ impl Known {
         Some(if id & 1 == 1 {
             marker_terms(budget, now)
         } else {
-            Terms::of(budget, budget.lowest_limit(), now)
+            // The slowest refill with the whole burst, so that no caller's bucket looks emptier than it is.
+            Terms { limit: budget.lowest_limit(), ..Terms::of(budget, budget.limit, now) }
         })
     }
 }
 
 fn marker_terms(budget: &Budget, now: Micros) -> Terms<'static> {
-    Terms { algorithm: &Algorithm::Fixed, window: budget.window, limit: 1, now }
+    Terms { algorithm: &Algorithm::Fixed, window: budget.window, limit: 1, capacity: 1, now }
 }
 
 impl Counters {

@@ -18,18 +18,25 @@ pub(super) struct Terms<'a> {
     pub(super) algorithm: &'a Algorithm,
     pub(super) window: Micros,
     pub(super) limit: u64,
+    pub(super) capacity: u64,
     pub(super) now: Micros,
 }
 
 impl<'a> Terms<'a> {
     #[inline(always)]
     pub(super) fn of(budget: &'a Budget, limit: u64, now: Micros) -> Self {
-        Self { algorithm: &budget.algorithm, window: budget.window, limit, now }
+        Self {
+            algorithm: &budget.algorithm,
+            window: budget.window,
+            limit,
+            capacity: budget.capacity(limit),
+            now,
+        }
     }
 
     #[inline(always)]
     pub(super) fn capacity(&self) -> u64 {
-        self.algorithm.capacity(self.limit)
+        self.capacity
     }
 
     #[inline(always)]

@@ -49,6 +49,8 @@ pub struct Claim {
     pub capacity: u64,
     /// Names the charge in a refund, to the store that made it.
     pub stamp: Micros,
+    /// The same for Redis or the database, where `stamp` is memory's. It is 0 if neither granted anything.
+    pub store_stamp: Micros,
     /// Whether no live request stands behind it: see [`Plan::lease`].
     pub leased: bool,
 }

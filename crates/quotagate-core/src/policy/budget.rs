@@ -13,6 +13,9 @@ use crate::matching::Scope;
 use crate::plan::Caller;
 use crate::time::Micros;
 
+/// The largest integer that a `RateLimit` header can carry.
+pub(super) const MAX_FIGURE: u64 = 999_999_999_999_999;
+
 /// What a budget has one counter for. The empty set is `global`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Per(u8);
@@ -220,6 +223,23 @@ impl Budget {
         let figure = self.key_default.map_or(ceiling, |default| own(default).min(ceiling)).max(1);
         self.note_figure(figure);
         figure
+    }
+
+    /// The most that a caller with this limit can spend at once. A burst grows and shrinks with the limit.
+    #[inline(always)]
+    pub fn capacity(&self, limit: u64) -> u64 {
+        match self.algorithm {
+            Algorithm::Bucket { burst: Some(burst) } if limit == self.limit => burst,
+            Algorithm::Bucket { burst: Some(burst) } => self.scaled_burst(burst, limit),
+            _ => limit,
+        }
+    }
+
+    fn scaled_burst(&self, burst: u64, limit: u64) -> u64 {
+        let scaled = u128::from(burst) * u128::from(limit) / u128::from(self.limit.max(1));
+        // A lower limit must still leave room for one request.
+        let one_request = if let Cost::Units(cost) = self.cost { cost.min(burst) } else { 1 };
+        u64::try_from(scaled).unwrap_or(u64::MAX).min(MAX_FIGURE).max(one_request)
     }
 
     #[inline]

@@ -115,7 +115,7 @@ fn typical_plan(policy: &Policy, budget: &Budget, published: &[&Budget]) -> Opti
         plan.claims.iter_mut().for_each(|claim| claim.mode = Mode::Enforce);
     }
     // A cost that never fits gets a 413, which is no example of a 429.
-    plan.claims.retain(|claim| claim.cost <= policy.budget_of(claim).algorithm.capacity(claim.limit));
+    plan.claims.retain(|claim| claim.cost <= policy.budget_of(claim).capacity(claim.limit));
     (!plan.claims.is_empty()).then_some(plan)
 }
 

@@ -59,7 +59,10 @@ impl Demand {
                     _ if budget.key_default.is_some() => "key_default",
                     _ => "limit",
                 },
-                current: budget.algorithm.capacity(budget.limit_for(None)),
+                current: match budget.algorithm {
+                    Algorithm::Bucket { .. } => budget.capacity(budget.limit),
+                    _ => budget.limit_for(None),
+                },
                 callers: peaks.len() as u64,
                 p50: per_mille(500),
                 p99: per_mille(990),

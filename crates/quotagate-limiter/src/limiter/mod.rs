@@ -1,6 +1,7 @@
 //! The policy in force and its counters.
 
 mod question;
+mod sweeps;
 mod upkeep;
 #[cfg(feature = "stores")]
 mod with_stores;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 use quotagate_core::{Backend, Claim, Counters, Facts, Mode, Now, Party, Plan, Policy, WhenSpent};
 
+use self::sweeps::Sweeps;
 use crate::clock::Clock;
 use crate::receipt::Receipt;
 #[cfg(feature = "stores")]
@@ -37,6 +39,7 @@ pub struct Limiter(Arc<Shared>);
 struct Shared {
     policy: ArcSwap<Policy>,
     counters: Counters,
+    sweeps: Sweeps,
     clock: Clock,
     #[cfg(feature = "stores")]
     stores: Option<Arc<Stores>>,
@@ -64,6 +67,7 @@ impl Shared {
         Self {
             policy: ArcSwap::from_pointee(policy),
             counters,
+            sweeps: Sweeps::starting(settings.clock.now()),
             clock: settings.clock,
             #[cfg(feature = "stores")]
             stores: None,
@@ -174,7 +178,22 @@ impl Limiter {
         {
             self.log_first_refusal(policy, &plan, claim, now);
         }
+        self.0.sweeps.run_if_due(&self.0.counters, now);
         Decision { receipt: Receipt::of(self, policy, &plan), plan, now, backend: Backend::Memory }
+    }
+
+    /// A receipt for a request that passed with nothing to settle, and now needs a refund after all.
+    pub fn receipt_for(&self, policy: &Arc<Policy>, plan: &Plan) -> Receipt {
+        #[cfg_attr(not(feature = "stores"), allow(unused_mut))]
+        let mut receipt = Receipt::new(self, policy, plan);
+        #[cfg(feature = "stores")]
+        if let Some(stores) = &self.0.stores {
+            let mut booked = plan.clone();
+            booked.claims.retain(|claim| claim.granted > 0 && claim.store_stamp != 0);
+            booked.claims.iter_mut().for_each(|claim| claim.stamp = claim.store_stamp);
+            receipt.book(Booking::new(stores, policy, booked));
+        }
+        receipt
     }
 
     pub(crate) fn refund(&self, policy: &Policy, plan: &mut Plan, chosen: impl Fn(&Claim) -> bool) {

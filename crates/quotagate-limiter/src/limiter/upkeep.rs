@@ -69,9 +69,10 @@ impl Limiter {
         if self.0.clock.is_manual() { Moment::by_wall_clock(now) } else { Moment::by_system(now) }
     }
 
-    /// Frees expired counters, a part at a time. Call it every second.
+    /// Frees a part of the expired counters. Decisions do this by themselves, unless a timer calls it every
+    /// second, which also frees the memory of a limiter that is idle.
     pub fn tidy(&self) {
-        self.0.counters.sweep_some(self.now());
+        self.0.sweeps.run_on_timer(&self.0.counters, self.now());
     }
 
     /// The counters in this node's memory that are nearest their limits: see [`Counters::fullest`]. This
@@ -98,6 +99,8 @@ impl Limiter {
 
     /// How full the counters are.
     pub fn usage(&self) -> CountersUsage {
+        let now = self.now();
+        while self.0.sweeps.run_if_due(&self.0.counters, now) {}
         self.0.counters.usage()
     }
 }

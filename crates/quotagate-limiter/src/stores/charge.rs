@@ -224,6 +224,7 @@ impl Passage<'_> {
     fn merge(&mut self, answers: &Answers, recalled: &Answers) {
         let mut ends_sooner = false;
         for ((claim, answer), recalled) in self.plan.claims.iter_mut().zip(answers).zip(recalled) {
+            claim.store_stamp = answer.filter(|answer| answer.granted > 0).map_or(0, |answer| answer.stamp);
             let Some(theirs) = answer.or(*recalled) else { continue };
             // A window that another node opened ends before the one that this node opened for it.
             let algorithm = &self.policy.budget_of(claim).algorithm;

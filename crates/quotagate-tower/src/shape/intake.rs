@@ -43,8 +43,8 @@ impl Examined {
 }
 
 impl Visit<'_> {
-    /// Charges `ruling`, which so far holds only a plan. A request that is turned away here is counted
-    /// like any other, but for no rows.
+    /// Charges `ruling`, which so far holds only a plan. A request that is rejected here is refunded,
+    /// unless it is at fault for a body that had to be read: limits must bound that work. It pays for no rows.
     pub(super) async fn take_in<In: Body<Data = Bytes> + From<Bytes>>(
         &mut self,
         shaping: &Shaping,
@@ -65,9 +65,14 @@ impl Visit<'_> {
             ruling.decision.receipt.take().iter_mut().for_each(|receipt| receipt.refund());
         }
 
+        let had_body = !request.body().is_end_stream();
         let (examined, fault) = match self.examine(shaping, &planned, request).await {
             Ok(examined) => (examined, None),
-            Err(problem) => (Examined::default(), Some(problem)),
+            Err(problem) => {
+                let was_read = had_body && request.body().is_end_stream();
+                let is_counted = was_read && problem.status.is_client_error();
+                (Examined::default(), Some(if is_counted { problem } else { problem.unsent() }))
+            }
         };
         let tightest = self.tightest_trims(planned).await;
         let rows = |budget: &Budget| {
@@ -85,7 +90,7 @@ impl Visit<'_> {
 
         if let Some(problem) = fault {
             // The upstream has had no chance to turn a stranger away, so the item does not pay.
-            if let Some(mut receipt) = ruling.decision.receipt.take() {
+            if let Some(mut receipt) = ruling.decision.receipt.take_if(|_| !problem.is_unsent()) {
                 receipt.answered(StatusCode::UNAUTHORIZED, &HeaderMap::new());
             }
             return Err(problem.into());
@@ -96,7 +101,7 @@ impl Visit<'_> {
             }
             return Ok(Intake::default());
         }
-        Ok(put_back(examined, &policy, &ruling.decision.plan, request).await?)
+        Ok(put_back(examined, &policy, &ruling.decision.plan, request).await.map_err(Problem::unsent)?)
     }
 
     async fn examine<In: Body<Data = Bytes> + From<Bytes>>(

@@ -33,7 +33,8 @@ use self::intake::Intake;
 use self::room::Room;
 use crate::body::GateBody;
 use crate::decide::Ruling;
-use crate::gate::{Admission, settle};
+use crate::delivery::Admission;
+use crate::gate::settle;
 use crate::visit::Visit;
 
 const PAGE_SIZE: HeaderName = HeaderName::from_static("quotagate-page-size");
@@ -142,6 +143,9 @@ impl Visit<'_> {
         match answer {
             Ok(answer) => self.conclude_shaped(&ruling, false, answer),
             Err(problem) => {
+                if problem.is_unsent() {
+                    self.refund_unsent(&mut ruling).await;
+                }
                 let answer = problem.into_response(self.request_id()).map(GateBody::own);
                 self.conclude_shaped(&ruling, true, answer)
             }
@@ -187,10 +191,13 @@ impl Visit<'_> {
         Call: Future<Output = Result<Response<Out>, Problem>> + Send + 'static,
         Out: Body<Data = Bytes, Error: Send> + Send + 'static,
     {
-        let (gate, receipt) = (self.gate, ruling.decision.receipt.take());
+        let gate = self.gate;
         let filling = match found {
             Found::Miss(miss) => match miss.wait_or_fill(&gate.limiter, &gate.shaper).await {
-                Ok(hit) => return settle(Ok(hit), receipt).await.0.map(|hit| hit.map(GateBody::own)),
+                Ok(hit) => {
+                    let receipt = ruling.decision.receipt.take();
+                    return settle(Ok(hit), receipt).await.0.map(|hit| hit.map(GateBody::own));
+                }
                 Err(filling) => Some(filling),
             },
             _ => None,
@@ -208,7 +215,7 @@ impl Visit<'_> {
         }
         let mut write =
             shaping.outdates_cache.then(|| gate.shaper.cache.write(request.uri().path())).flatten();
-        let call = upstream(request, Admission { timeout: ruling.timeout });
+        let (call, receipt) = self.call_upstream(ruling, request, upstream);
         let call = async move {
             let mut answer = call.await?;
             write.iter_mut().for_each(|write| write.answered(answer.status()));

@@ -9,7 +9,7 @@ use http::{Request, Response, StatusCode};
 use http_body_util::Empty;
 use hyper::body::Incoming;
 use quotagate_core::Problem;
-use quotagate_tower::{Gate, GateBody};
+use quotagate_tower::{Admission, Gate, GateBody};
 
 use crate::server::Handler;
 
@@ -25,7 +25,8 @@ impl Handler for NoUpstream {
 
     async fn call(client: Arc<Self::Client>, request: Request<Incoming>) -> Response<Self::Body> {
         let detail = "This gateway has no upstream, and answers only under /_quotagate/.";
-        let nothing = |_, _| ready(Err(Problem::new(StatusCode::NOT_FOUND, "not_found", detail)));
+        let nothing =
+            |_, _: Admission| ready(Err(Problem::new(StatusCode::NOT_FOUND, "not_found", detail).unsent()));
         client.0.handle(request.map(axum::body::Body::new), client.1, nothing).await
     }
 }

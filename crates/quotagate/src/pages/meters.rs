@@ -20,7 +20,7 @@ pub(super) struct Meter {
 
 impl Meter {
     pub(super) fn new(standing: Standing, budget: &Budget, whose: String) -> Self {
-        let capacity = budget.algorithm.capacity(standing.limit);
+        let capacity = budget.capacity(standing.limit);
         Self { rate: rate(budget, standing.limit), capacity, standing, whose }
     }
 

@@ -14,6 +14,7 @@ use quotagate_tower::Admission;
 use tokio::time::{Instant, sleep};
 use tokio_util::either::Either;
 
+use super::delivery::Delivery;
 use super::hygiene::{Wishes, add_own_fields, clean_response};
 use super::pool::{AnswerBody, Failure, Sent};
 use super::upload::{Progress, Stage, Upload};
@@ -45,7 +46,15 @@ pub(super) fn forward(
     let way = match sent {
         Some(sent) => Either::Left(sent),
         None => {
-            Either::Right(Box::pin(send(Arc::clone(&proxy), request.unwrap_or_default(), route, timeout)))
+            let delivery = match route {
+                Ok(route) if route != Route::Here && !proxy.pool.is_connected(route == Route::Http2) => {
+                    Delivery::Shared(admission.wait_for_connection())
+                }
+                _ => Delivery::new(false),
+            };
+            let request = request.unwrap_or_default();
+            let route = route.map_err(Problem::unsent);
+            Either::Right(Box::pin(send(Arc::clone(&proxy), request, route, timeout, delivery)))
         }
     };
     async move {
@@ -54,20 +63,23 @@ pub(super) fn forward(
             Either::Left(Sent { answer, mut link, spare, deadline }) => {
                 let result = tokio::select! {
                     biased;
-                    result = answer => result.map_err(|error| error.into_error()),
+                    result = answer => result,
                     () = &mut link.timer => return Err(upstream_timeout(timeout)),
                 };
                 match result {
                     Ok(response) => proxy.pool.lend(link, response),
                     // The upstream may have been closing the connection at that very moment.
-                    Err(error) => {
-                        let request = spare.into_request().filter(|_| !error.is_parse());
+                    Err(mut error) => {
+                        let unsent = error.take_message();
+                        let error = error.into_error();
+                        let delivery = Delivery::new(unsent.is_none());
+                        let request = unsent.or_else(|| spare.into_request()).filter(|_| !error.is_parse());
                         let route = request
                             .as_ref()
                             .map(|_| Route::FreshHttp1)
-                            .ok_or_else(|| blame(Failure::Failed(error), None));
+                            .ok_or_else(|| blame(Failure::Failed(error), None, &delivery));
                         let left = deadline.saturating_duration_since(Instant::now());
-                        Box::pin(send(proxy, request.unwrap_or_default(), route, left)).await?
+                        Box::pin(send(proxy, request.unwrap_or_default(), route, left, delivery)).await?
                     }
                 }
             }
@@ -92,21 +104,22 @@ async fn send(
     request: Request<Upload>,
     route: Result<Route, Problem>,
     timeout: Duration,
+    delivery: Delivery,
 ) -> Answer {
     let (route, progress) = (route?, request.body().begin());
     let sending = async {
         match route {
             Route::Here => Ok(Response::default()),
             Route::Http1 | Route::FreshHttp1 => {
-                proxy.pool.send_http1(request, route == Route::FreshHttp1).await
+                proxy.pool.send_http1(request, route == Route::FreshHttp1, &delivery).await
             }
-            Route::Http2 => proxy.pool.send_http2(request).await,
+            Route::Http2 => proxy.pool.send_http2(request, &delivery).await,
         }
     };
     tokio::select! {
         biased;
-        result = sending => result.map_err(|failure| blame(failure, progress.as_ref())),
-        problem = overdue(progress.as_ref(), timeout, proxy.stall_timeout) => Err(problem),
+        result = sending => result.map_err(|failure| blame(failure, progress.as_ref(), &delivery)),
+        problem = overdue(progress.as_ref(), timeout, proxy.stall_timeout, &delivery) => Err(problem),
     }
 }
 
@@ -170,7 +183,12 @@ fn address(request: &mut Request<Upload>, upstream: &Upstream, wishes: Wishes) -
 
 /// Completes when the client or the upstream has kept the other waiting too long. The upstream's time
 /// runs from the last piece of the body that it took, so a long upload does not use it up.
-async fn overdue(progress: Option<&Progress>, timeout: Duration, stall_timeout: Duration) -> Problem {
+async fn overdue(
+    progress: Option<&Progress>,
+    timeout: Duration,
+    stall_timeout: Duration,
+    delivery: &Delivery,
+) -> Problem {
     let step = if progress.is_some() { timeout.min(stall_timeout) } else { timeout };
     let mut timer = pin!(sleep(step));
     let stage = loop {
@@ -183,6 +201,9 @@ async fn overdue(progress: Option<&Progress>, timeout: Duration, stall_timeout: 
         }
         timer.as_mut().reset(due.min(now + step));
     };
+    if !delivery.is_sent() {
+        return unreachable(&format_args!("no connection within the route's timeout of {timeout:?}"));
+    }
     if stage == Stage::Client {
         return closing(Problem::new(
             StatusCode::REQUEST_TIMEOUT,
@@ -198,18 +219,20 @@ fn upstream_timeout(timeout: Duration) -> Problem {
     Problem::new(StatusCode::GATEWAY_TIMEOUT, "upstream_timeout", "The upstream did not answer in time.")
 }
 
-fn blame(failure: Failure, progress: Option<&Progress>) -> Problem {
-    match failure {
-        _ if progress.is_some_and(|progress| progress.lock().0 == Stage::Broken) => {
-            closing(Problem::bad_request("The request's body is malformed or was cut off."))
-        }
-        Failure::Unreachable(error) => {
-            warn_rarely!("cannot reach the upstream: {error}");
-            Problem::new(StatusCode::BAD_GATEWAY, Problem::UNREACHABLE, "The upstream cannot be reached.")
-        }
-        Failure::Gone(error) => upstream_failed(&error),
-        Failure::Failed(error) => upstream_failed(&format_args!("{:#}", anyhow::Error::new(error))),
+fn blame(failure: Failure, progress: Option<&Progress>, delivery: &Delivery) -> Problem {
+    if progress.is_some_and(|progress| progress.lock().0 == Stage::Broken) {
+        return closing(Problem::bad_request("The request's body is malformed or was cut off."));
     }
+    let why = match failure {
+        Failure::Unreachable(error) => error.to_string(),
+        Failure::Failed(error) => format!("{:#}", anyhow::Error::new(error)),
+    };
+    if delivery.is_sent() { upstream_failed(&why) } else { unreachable(&why) }
+}
+
+fn unreachable(why: &dyn std::fmt::Display) -> Problem {
+    warn_rarely!("cannot reach the upstream: {why}");
+    Problem::new(StatusCode::BAD_GATEWAY, Problem::UNREACHABLE, "The upstream cannot be reached.")
 }
 
 fn upstream_failed(why: &dyn std::fmt::Display) -> Problem {

@@ -1,5 +1,6 @@
 //! The reverse proxy: the gate, with a forwarder behind it.
 
+mod delivery;
 mod forward;
 mod hygiene;
 mod pool;
@@ -14,7 +15,7 @@ use std::time::Duration;
 
 use http::{HeaderValue, Request, Response};
 use hyper::body::Incoming;
-use quotagate_tower::{Gate, GateBody};
+use quotagate_tower::{Admission, Gate, GateBody};
 
 use self::hygiene::Sender;
 use self::pool::{AnswerBody, Pool};
@@ -66,12 +67,12 @@ impl Handler for Proxy {
         client: Arc<Client>,
         mut request: Request<Incoming>,
     ) -> impl Future<Output = Response<Self::Body>> {
-        // The gate must see what the upstream will see. A bad request is still counted, like any other.
+        // The gate must see what the upstream will see. A bad request gets its record, like any other.
         let checked = hygiene::clean_request(&mut request, &client.sender).map_err(Box::new);
         let upgrade =
             checked.as_ref().is_ok_and(|wishes| wishes.websocket).then(|| hyper::upgrade::on(&mut request));
         async move {
-            let forward = |request, admission| {
+            let forward = |request, admission: Admission| {
                 forward::forward(&client, request, checked.map_err(|problem| *problem), admission)
             };
             let mut response =

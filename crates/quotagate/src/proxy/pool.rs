@@ -13,6 +13,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 use tokio::time::{Instant, Sleep};
 
+use super::delivery::Delivery;
 use super::spare::Spare;
 use super::upload::Upload;
 use super::upstream::Upstream;
@@ -42,22 +43,9 @@ pub(super) struct Sent<F> {
 }
 
 pub(super) enum Failure {
-    /// Nothing was sent.
+    /// No connection could be made.
     Unreachable(std::io::Error),
-    /// The request may have been carried out.
     Failed(hyper::Error),
-    /// Likewise: its connection died, and no new one could be made.
-    Gone(std::io::Error),
-}
-
-impl Failure {
-    /// What it means for a request that may have been sent before.
-    fn if_resending(self, is_resending: bool) -> Self {
-        match self {
-            Self::Unreachable(error) if is_resending => Self::Gone(error),
-            failure => failure,
-        }
-    }
 }
 
 pub(super) struct Pool {
@@ -93,21 +81,23 @@ impl Pool {
         self: &Arc<Self>,
         mut request: Request<Upload>,
         fresh: bool,
+        delivery: &Delivery,
     ) -> Result<Response<AnswerBody>, Failure> {
         let mut kept = if fresh { None } else { self.take_idle() };
+        let was_sent = delivery.is_sent();
         loop {
             let was_kept = kept.is_some();
             let mut link = match kept.take() {
                 Some(link) => link,
-                None => self.connect_http1().await.map_err(|failure| failure.if_resending(fresh))?,
+                None => self.connect_http1().await?,
             };
+            delivery.set_sent(true);
             match link.sender.try_send_request(request).await {
                 Ok(response) => return Ok(self.lend(link, response)),
                 Err(mut error) => {
-                    request = error
-                        .take_message()
-                        .filter(|_| was_kept)
-                        .ok_or(Failure::Failed(error.into_error()))?
+                    let unsent = error.take_message();
+                    delivery.set_sent(was_sent || unsent.is_none());
+                    request = unsent.filter(|_| was_kept).ok_or(Failure::Failed(error.into_error()))?;
                 }
             }
         }
@@ -121,20 +111,35 @@ impl Pool {
     pub(super) async fn send_http2(
         &self,
         mut request: Request<Upload>,
+        delivery: &Delivery,
     ) -> Result<Response<AnswerBody>, Failure> {
-        let (mut again, mut was_sent) = (true, false);
+        let mut again = true;
         loop {
             let spare = again.then(|| Spare::of(&request)).flatten();
-            let mut sender = self.connect_http2().await.map_err(|failure| failure.if_resending(was_sent))?;
+            let mut sender = self.connect_http2().await?;
+            let was_sent = delivery.is_sent();
+            delivery.set_sent(true);
             let mut error = match sender.try_send_request(request).await {
                 Ok(response) => return Ok(response.map(|body| AnswerBody::new(body, None))),
                 Err(error) => error,
             };
-            let unsent = error.take_message().filter(|_| again);
-            was_sent = unsent.is_none();
-            request = unsent.or_else(|| spare?.into_request()).ok_or(Failure::Failed(error.into_error()))?;
+            let unsent = error.take_message();
+            delivery.set_sent(was_sent || unsent.is_none());
+            request = unsent
+                .filter(|_| again)
+                .or_else(|| spare?.into_request())
+                .ok_or(Failure::Failed(error.into_error()))?;
             again = false;
         }
+    }
+
+    /// Whether a request could be sent without waiting for a connection.
+    pub(super) fn is_connected(&self, http2: bool) -> bool {
+        if http2 {
+            let kept = self.multiplexed.try_lock();
+            return kept.is_ok_and(|kept| kept.as_ref().is_some_and(|sender| !sender.is_closed()));
+        }
+        self.idle.lock().iter().rev().any(|(link, _)| link.sender.is_ready())
     }
 
     fn take_idle(&self) -> Option<Link> {

@@ -10,12 +10,16 @@ const BACKEND: &str = "x-ratelimit-backend";
 /// `N` gateways in front of one upstream, with a deadline that a loaded machine does not miss.
 pub(crate) async fn nodes<const N: usize>(policy: &str, flags: &[&str]) -> ([Gateway; N], Upstream) {
     let upstream = Upstream::new().await;
-    let url = upstream.url();
+    (nodes_before(policy, flags, &upstream.url()).await, upstream)
+}
+
+/// Like [`nodes`], in front of the upstream at `url`.
+pub(crate) async fn nodes_before<const N: usize>(policy: &str, flags: &[&str], url: &str) -> [Gateway; N] {
     let setup = || {
         Setup::new(policy).variable("QUOTAGATE_STORE_TIMEOUT", "15s").flags(&["--trust-proxy", "loopback"])
     };
-    let nodes = join_all((0..N).map(|_| setup().flags(flags).start(&url))).await;
-    (nodes.try_into().ok().unwrap(), upstream)
+    let nodes = join_all((0..N).map(|_| setup().flags(flags).start(url))).await;
+    nodes.try_into().ok().unwrap()
 }
 
 /// The value of a metric such as `store_up`, for one store.

@@ -27,7 +27,7 @@ async fn an_absent_upstream_gets_502_until_it_is_back() {
     let address = socket.local_addr().unwrap().to_string();
     let gateway = Setup::new(&budget("api", 9, "")).start(&format!("http://{address}")).await;
     let answer = gateway.get("/").await;
-    assert_eq!(answer.assert_problem(502, "upstream_unreachable").remaining("api"), 8);
+    assert_eq!(answer.assert_problem(502, "upstream_unreachable").remaining("api"), 9);
     assert!(!answer.json().to_string().contains(&address), "the upstream's address is private");
 
     let upstream = RawUpstream(socket.listen(8).unwrap());

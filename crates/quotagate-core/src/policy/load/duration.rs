@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use jiff::{Span, SpanRelativeTo};
 
-use super::node::MAX_FIGURE;
 use super::report::Fault;
+use crate::policy::budget::MAX_FIGURE;
 use crate::time::{DAY, Micros, SECOND};
 
 pub(super) const LONGEST: Micros = 3660 * DAY;

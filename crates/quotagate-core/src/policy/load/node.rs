@@ -13,9 +13,8 @@ use super::report::{Fault, Report};
 use super::tree::Value;
 use super::vocabulary::Key;
 use crate::matching::Pattern;
+use crate::policy::budget::MAX_FIGURE;
 
-/// The largest integer that a `RateLimit` field can carry.
-pub(super) const MAX_FIGURE: u64 = 999_999_999_999_999;
 const MAX_SEGMENTS: usize = 200_000;
 
 #[derive(Clone)]

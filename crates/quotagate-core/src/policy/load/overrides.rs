@@ -26,7 +26,13 @@ pub(super) fn apply(root: &Node, budgets: &mut [Budget]) -> Option<()> {
             continue;
         };
         let budget = &mut budgets[position];
-        budget.limit = limit.unwrap_or(budget.limit);
+        if let Some(limit) = limit {
+            let scaled = budget.capacity(limit);
+            if let Algorithm::Bucket { burst: Some(burst) } = &mut budget.algorithm {
+                *burst = scaled;
+            }
+            budget.limit = limit;
+        }
         budget.window = window.unwrap_or(budget.window);
         if let (Some(_), Algorithm::Calendar(calendar)) = (window, &mut budget.algorithm) {
             calendar.months = None;

@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
-use super::node::{MAX_FIGURE, suggest};
+use super::node::suggest;
+use crate::policy::budget::MAX_FIGURE;
 
 #[derive(Clone, Copy)]
 pub(super) struct Key {

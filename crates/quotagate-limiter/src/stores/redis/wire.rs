@@ -259,8 +259,7 @@ impl<'a> Call<'a> {
         };
         let out = &mut self.encoded_terms;
         out.extend((id as f64).to_le_bytes().into_iter().chain([algorithm, mode]));
-        let amounts =
-            [claim.limit, budget.algorithm.capacity(claim.limit), claim.cost].map(|units| units as f64);
+        let amounts = [claim.limit, budget.capacity(claim.limit), claim.cost].map(|units| units as f64);
         let rest = [ends[0] as f64, ends[1] as f64, claim.granted as f64, stamp as f64];
         out.extend(
             [budget.window as f64]

@@ -70,7 +70,6 @@ impl Traffic {
         let request = Request::get("/api/search").header("x-api-key", &self.secrets[caller]);
         let Ok(request) = request.body(Full::<Bytes>::default()) else { return };
         let address = Ipv4Addr::new(192, 0, 2, 10 + caller as u8).into();
-        let sample_api = |request, _| async { Ok(super::answer(request).await) };
-        self.gate.handle(request, address, sample_api).await;
+        self.gate.handle(request, address, |request, _| async { Ok(super::answer(request).await) }).await;
     }
 }

@@ -143,6 +143,8 @@ async fn no_body_is_waited_for_from_a_caller_who_is_turned_away() {
     let answer = async |head: String| gateway.raw(&head).await.answer().await;
     answer(head(9, "authorization: Bearer qg_wrong\r\n")).await.assert_status(401);
     answer(head((8 << 20) + 1, "")).await.assert_problem(413, "body_too_large");
+    // Unlike the 413, a body that was read counts.
+    answer(head(1, "") + "x").await.assert_problem(400, "uncountable_body");
     answer(head(9, "expect: 100-continue\r\n")).await.assert_refused_by("calls");
     assert_eq!(upstream.count(), 0);
 }
