@@ -1,5 +1,6 @@
-//! A request a line: `target|Host|X-Forwarded-Host|Accept-Language|Cookie`. The upstream answers with all that
-//! it was told, so requests that wrongly share a key get the wrong answer.
+//! A request a line: `target|Host|X-Forwarded-Host|Accept-Language|Cookie|X-Tenant|X-Nonce`. The upstream
+//! responds with all that it was told but the ignored `X-Nonce`, so requests that wrongly share a key get the
+//! wrong response.
 #![no_main]
 
 use std::sync::LazyLock;
@@ -11,10 +12,11 @@ use quotagate_core::{Policy, TrustedProxies};
 use quotagate_limiter::{Limiter, Settings};
 use quotagate_tower::{Gate, ShapeLimits};
 
-const FIELDS: [&str; 4] = ["host", "x-forwarded-host", "accept-language", "cookie"];
+const FIELDS: [&str; 6] = ["host", "x-forwarded-host", "accept-language", "cookie", "x-tenant", "x-nonce"];
 
 static POLICY: LazyLock<Policy> = LazyLock::new(|| {
-    quotagate_fuzz::load("[[route]]\ncache = { anonymous = '1h', ignore_cookies = ['theme'] }").unwrap()
+    let cache = "{ anonymous = '1h', ignore_cookies = ['theme'], ignore_headers = ['x-nonce'] }";
+    quotagate_fuzz::load(&format!("[[route]]\ncache = {cache}")).unwrap()
 });
 
 fn request(line: &str) -> Option<Request<Full<Bytes>>> {
@@ -29,12 +31,12 @@ fn request(line: &str) -> Option<Request<Full<Bytes>>> {
 fn told<B>(request: &Request<B>) -> String {
     let lines =
         |name| request.headers().get_all(name).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
-    let [host, forwarded, language, cookies] = FIELDS.map(|name| lines(name).collect::<Vec<_>>());
+    let [host, forwarded, language, cookies, tenant, _] = FIELDS.map(|name| lines(name).collect::<Vec<_>>());
     // Some parsers also end a cookie at a comma or a space.
     let cookies = cookies.iter().flat_map(|line| line.split([';', ',', ' ', '\t']));
     let cookies: Vec<_> = cookies.filter(|pair| pair.contains('=') && !pair.starts_with("theme=")).collect();
     let (path, query) = (request.uri().path(), request.uri().query().unwrap_or_default());
-    format!("{:?}", (path, query, host, forwarded, language, cookies))
+    format!("{:?}", (path, query, host, forwarded, language, cookies, tenant))
 }
 
 async fn send(gate: &Gate, line: &str) -> Option<bool> {
@@ -58,7 +60,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         for line in input.lines().take(8) {
             send(&gate, line).await;
         }
-        send(&gate, "/plain").await;
-        assert_eq!(send(&gate, "/plain").await, Some(true), "the cache is in use");
+        send(&gate, "/plain||||||1").await;
+        assert_eq!(send(&gate, "/plain||||||2").await, Some(true), "the cache is in use");
     });
 });

@@ -52,6 +52,8 @@ pub struct Caching {
     pub signed_in: Option<Duration>,
     /// Cookies that no answer depends on.
     pub ignore_cookies: Vec<String>,
+    /// Request headers that no response depends on, besides those known to be harmless.
+    pub ignore_headers: Vec<HeaderName>,
 }
 
 impl Caching {

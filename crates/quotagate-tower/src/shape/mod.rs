@@ -15,6 +15,7 @@ mod idempotency;
 mod intake;
 mod json;
 mod relay;
+mod request_headers;
 mod room;
 mod rows;
 
@@ -218,7 +219,7 @@ impl Visit<'_> {
         let (call, receipt) = self.call_upstream(ruling, request, upstream);
         let call = async move {
             let mut answer = call.await?;
-            write.iter_mut().for_each(|write| write.answered(answer.status()));
+            write.iter_mut().for_each(|write| write.answered(answer.status(), answer.headers()));
             tell(answer.headers_mut());
             Ok(answer)
         };

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use http::StatusCode;
+use http::{HeaderName, StatusCode};
 
-use super::budget::{role_figures, statuses};
+use super::budget::{header_name, role_figures, statuses};
 use super::node::Node;
 use super::tree::Value;
 use super::vocabulary::{CACHE, IDEMPOTENCY, PAGE_SIZE};
@@ -36,7 +36,20 @@ pub(super) fn cache(node: &Node) -> Option<Caching> {
     let [anonymous, signed_in] = times.map(|node| node.and_then(Node::duration));
     let cookies = table.list("ignore_cookies");
     let ignore_cookies = cookies.iter().filter_map(|node| Some(node.text()?.trim().to_owned())).collect();
-    Some(Caching { anonymous, signed_in, ignore_cookies })
+    let ignore_headers = table.list("ignore_headers").iter().filter_map(ignored_header).collect();
+    Some(Caching { anonymous, signed_in, ignore_cookies, ignore_headers })
+}
+
+fn ignored_header(node: &Node) -> Option<HeaderName> {
+    let name = header_name(node)?;
+    match name.as_str() {
+        "authorization" | "cookie" | "host" | "x-api-key" => node.fail(
+            format!("`{name}` cannot be ignored: one caller could get another's response"),
+            "remove it; a cache can ignore single cookies with `ignore_cookies`",
+        ),
+        text if text.contains('*') => node.fail("a header's name has no wildcards", "list each header"),
+        _ => Some(name),
+    }
 }
 
 /// `None` is off.

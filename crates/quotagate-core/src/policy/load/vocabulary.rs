@@ -123,6 +123,7 @@ mod keys {
         key("anonymous", Duration, "The longest that an answer to an anonymous request is reused."),
         key("signed_in", Duration, "The longest that an answer is reused for the credential that asked for it."),
         key("ignore_cookies", List(&Text), "Cookies that no answer depends on."),
+        key("ignore_headers", List(&Text), "Request headers that no response depends on, besides the known harmless ones."),
     ];
 
     pub(in super::super) const IDEMPOTENCY: &[Key] = &[

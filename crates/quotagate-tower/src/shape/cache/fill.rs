@@ -6,14 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, SET_COOKIE, VARY};
+use http::header::{
+    ACCEPT_ENCODING, ACCEPT_LANGUAGE, CONTENT_ENCODING, CONTENT_LANGUAGE, CONTENT_TYPE, SET_COOKIE, VARY,
+};
 use http::{HeaderMap, HeaderName, Response};
 use http_body::Body;
-use quotagate_core::Problem;
+use quotagate_core::{Now, Problem};
 use quotagate_limiter::Limiter;
 use tokio::sync::watch;
 
 use super::entry::Entry;
+use super::freshness::Exchange;
 use super::key::{self, Key};
 use super::writes::Version;
 use super::{Slot, Store, Terms};
@@ -52,6 +55,7 @@ pub(in crate::shape) struct Filling {
     room: Arc<Room>,
     largest: usize,
     version: Version,
+    sent: Now,
     /// If others may wait for it: under which key, and how they are told.
     lead: Option<(Box<[u8]>, watch::Sender<Stage>)>,
     entry: Option<(Entry, Vec<HeaderName>)>,
@@ -95,6 +99,7 @@ impl Miss {
             room: Arc::clone(&shaper.room),
             largest: shaper.cache.largest(),
             version: self.store.writes.version(&self.path),
+            sent: limiter.now(),
             miss: self,
             lead,
             entry: None,
@@ -110,7 +115,15 @@ fn varies_by(answer: &HeaderMap) -> Option<Vec<HeaderName>> {
         let is_set_later = |name: &str| matches!(name, "x-forwarded-for" | "x-request-id" | "via");
         HeaderName::from_bytes(name).ok().filter(|name| name != "*" && !is_set_later(name.as_str()))
     };
-    names.map(<[u8]>::trim_ascii).filter(|name| !name.is_empty()).map(name).collect()
+    let mut names: Vec<_> =
+        names.map(<[u8]>::trim_ascii).filter(|name| !name.is_empty()).map(name).collect::<Option<_>>()?;
+    // Many servers negotiate without saying so in `Vary`, as nginx does when it compresses.
+    for (chosen, asked) in [(CONTENT_ENCODING, ACCEPT_ENCODING), (CONTENT_LANGUAGE, ACCEPT_LANGUAGE)] {
+        if answer.contains_key(chosen) && !names.contains(&asked) {
+            names.push(asked);
+        }
+    }
+    Some(names)
 }
 
 impl Keeper for Filling {
@@ -122,17 +135,19 @@ impl Keeper for Filling {
         let mut cookies = headers
             .get_all(SET_COOKIE)
             .iter()
+            .chain(headers.get_all("set-cookie2"))
             .filter_map(|line| line.as_bytes().split(|&c| c == b';').next());
         if is_stream || !cookies.all(|pair| key::is_harmless(pair, &miss.harmless_cookies)) {
             return None;
         }
-        let entry = Entry::of(
-            answer,
-            (&miss.request, miss.terms),
-            (miss.is_shared, self.version),
-            self.limiter.now(),
-        );
-        self.entry = Some((entry?, varies_by(headers)?));
+        let exchange = Exchange {
+            request: &miss.request,
+            sent: self.sent,
+            received: self.limiter.now(),
+            is_shared: miss.is_shared,
+            default_lifetime: miss.terms.max_age,
+        };
+        self.entry = Some((Entry::of(answer, &exchange, self.version)?, varies_by(headers)?));
         self.lead.as_ref().map(|(_, others)| others.send_replace(Stage::Reading));
         self.room.buffer(Sender::Upstream, answer.body(), self.largest)
     }

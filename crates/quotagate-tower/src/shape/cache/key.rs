@@ -8,25 +8,10 @@ use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
 use crate::identify::{Proof, cookies, credentials};
+use crate::shape::request_headers;
 use crate::visit::Visit;
 
 pub(super) type Key = SmallVec<[u8; 256]>;
-
-/// An application may take its callers from any field. One with such a word in its name likely does.
-const CREDENTIAL_WORDS: [&str; 12] = [
-    "auth",
-    "token",
-    "key",
-    "secret",
-    "session",
-    "cookie",
-    "credential",
-    "signature",
-    "jwt",
-    "passw",
-    "cert",
-    "user",
-];
 
 pub(super) fn write(key: &mut Key, label: &str, value: &[u8]) {
     for part in [label.as_bytes(), value] {
@@ -53,13 +38,6 @@ pub(super) fn is_harmless(pair: &[u8], names: &[String]) -> bool {
     names.iter().any(|own| own.as_bytes() == name) && !hides_another
 }
 
-/// Whether a framework could route by a field, or build its links from it, as by `X-Original-URL`.
-fn tells_of_the_target(name: &str) -> bool {
-    name == "forwarded"
-        || name.starts_with("x-forwarded-")
-        || name.starts_with('x') && ["host", "url", "uri", "scheme"].iter().any(|end| name.ends_with(end))
-}
-
 impl Visit<'_> {
     /// Writes a request's key, and says whether it has directives or validators. `None` bypasses the cache.
     pub(super) fn write_cache_key(
@@ -75,29 +53,46 @@ impl Visit<'_> {
         for host in authority.into_iter().chain(hosts.filter(|&host| Some(host) != authority)) {
             write(key, "host", host);
         }
+        // No header's name starts with a colon, so a client cannot send one that passes for these.
         if let Some(caller) = &self.caller {
-            write(key, "user", caller.user().as_bytes());
-            caller.key().inspect(|id| write(key, "key", id.as_bytes()));
-            caller.roles().for_each(|role| write(key, "role", role.as_bytes()));
-            caller.scopes().iter().for_each(|scope| write(key, "scope", scope.as_bytes()));
+            write(key, ":user", caller.user().as_bytes());
+            caller.key().inspect(|id| write(key, ":key", id.as_bytes()));
+            caller.roles().for_each(|role| write(key, ":role", role.as_bytes()));
+            caller.scopes().iter().for_each(|scope| write(key, ":scope", scope.as_bytes()));
         }
+        // An entry that was stored while a header was ignored must not outlive that setting.
+        let ignored_headers = rules.ignore_headers.iter().map(HeaderName::as_str);
+        for name in ignored_headers.chain(rules.ignore_cookies.iter().map(String::as_str)) {
+            write(key, ":ignored", name.as_bytes());
+        }
+        // No list of harmless headers can hide these.
         let mut is_particular = false;
         for (name, value) in headers {
             match name.as_str() {
-                "host" | "accept" | "accept-encoding" | "user-agent" | "sec-fetch-user"
-                | "x-forwarded-for" => {}
                 "cache-control" | "pragma" | "if-none-match" | "if-modified-since" => is_particular = true,
                 "range" | "if-range" | "if-match" | "if-unmodified-since" | "upgrade" => return None,
                 "cookie" => self.write_cookies(rules, value, key)?,
-                // The key's id stands for it.
-                _ if self.proof == Proof::Key && credentials::key_in(name, value).is_some() => {}
+                _ if self.is_api_key(name, value) => {}
                 text if self.was_verified(name) => write(key, text, &Sha256::digest(value.as_bytes())),
-                _ if self.may_name_a_caller(name) => return None,
-                text if tells_of_the_target(text) => write(key, text, value.as_bytes()),
+                _ if self.is_identity_header(name) => return None,
                 _ => {}
             }
         }
+        for (name, value) in request_headers::significant(headers, &rules.ignore_headers) {
+            match name.as_str() {
+                "host" | "cookie" | "if-none-match" | "if-modified-since" => {}
+                _ if self.is_api_key(name, value) || self.was_verified(name) => {}
+                // The upstream may revoke it at any time, and the gateway would not know.
+                _ if request_headers::looks_like_credential(name) => return None,
+                text => write(key, text, &request_headers::significant_part(name, value)),
+            }
+        }
         Some(is_particular)
+    }
+
+    /// Whether a line holds the caller's API key, for which the key's id stands.
+    fn is_api_key(&self, name: &HeaderName, value: &HeaderValue) -> bool {
+        self.proof == Proof::Key && credentials::key_in(name, value).is_some()
     }
 
     fn write_cookies(&self, rules: &Caching, line: &HeaderValue, key: &mut Key) -> Option<()> {
@@ -123,13 +118,11 @@ impl Visit<'_> {
         }
     }
 
-    fn may_name_a_caller(&self, name: &HeaderName) -> bool {
+    fn is_identity_header(&self, name: &HeaderName) -> bool {
         let sources = self.policy.identity();
         let tokens = sources.verify.iter().flat_map(|verify| &verify.headers);
         let mut named = tokens.chain(sources.header.iter().flat_map(|names| names.all()));
         // The gateway's own fields are taken out before the upstream sees them.
-        !crate::is_gateway_field(name.as_str())
-            && (CREDENTIAL_WORDS.iter().any(|word| name.as_str().contains(word))
-                || named.any(|own| credentials::reads_as(name, own)))
+        named.any(|own| credentials::reads_as(name, own)) && !crate::is_gateway_field(name.as_str())
     }
 }

@@ -1,7 +1,9 @@
 //! Answers to GET requests, in bounded memory.
 
+mod directives;
 mod entry;
 mod fill;
+mod freshness;
 mod key;
 mod writes;
 
@@ -155,7 +157,7 @@ impl Visit<'_> {
             if let Some(names) =
                 shaping.has_flags.then(|| self.policy.spent_flags(&ruling.decision.plan)).flatten()
             {
-                key::write(&mut key, "spent", names.as_bytes());
+                key::write(&mut key, ":spent", names.as_bytes());
             }
             let terms = Terms { max_age, is_head: request.method() == Method::HEAD, is_particular };
             let store = self.gate.shaper.cache.store()?;

@@ -6,7 +6,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-use http::StatusCode;
+use http::header::{CONTENT_LOCATION, LOCATION};
+use http::{HeaderMap, StatusCode, Uri};
 use percent_encoding::percent_decode_str;
 
 use super::Store;
@@ -65,9 +66,15 @@ impl Write {
         Self { counters: store.writes.counters_along(path), store }
     }
 
-    pub(in crate::shape) fn answered(&mut self, status: StatusCode) {
+    pub(in crate::shape) fn answered(&mut self, status: StatusCode, response: &HeaderMap) {
         if status.is_client_error() {
-            self.counters.clear();
+            return self.counters.clear();
+        }
+        // What a create has made may be in the cache as a 404.
+        for location in [LOCATION, CONTENT_LOCATION].iter().filter_map(|name| response.get(name)) {
+            if let Ok(target) = Uri::try_from(location.as_bytes()) {
+                self.counters.extend(self.store.writes.counters_along(target.path()));
+            }
         }
     }
 }

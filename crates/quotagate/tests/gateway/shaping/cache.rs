@@ -6,15 +6,14 @@ use super::*;
 
 const BOTH: &str = "cache = { anonymous = \"60s\", signed_in = \"30s\", ignore_cookies = [\"theme\"] }";
 
-async fn is_hit(call: Call) -> bool {
-    let answer = call.await;
-    assert!(matches!(answer.header("x-cache"), Some("HIT" | "MISS")), "{answer:#?}");
-    answer.header("x-cache") == Some("HIT")
+/// A route that caches for `time`, whatever a request scripts.
+fn caching_for(time: &str) -> String {
+    everywhere(&format!("cache = {{ anonymous = \"{time}\", {IGNORE_SCRIPT} }}"))
 }
 
 #[tokio::test]
 async fn a_hit_counts_and_has_fresh_headers() {
-    let (gateway, upstream) = serve(&(budget("api", 5, "") + &everywhere("cache = true"))).await;
+    let (gateway, upstream) = serve(&(budget("api", 5, "") + &caching_for("60s"))).await;
     let miss =
         gateway.get("/a").answered_with("etag", "\"1\"").answered_with("ratelimit", "\"own\";r=1").await;
     let hit = gateway.get("/a").await;
@@ -48,6 +47,7 @@ async fn answers_are_stored_by_the_rules_of_a_shared_or_a_private_cache() {
         (200, "vary", "accept, *", false, false),
         (200, "vary", "X-Forwarded-For", false, false),
         (200, "set-cookie", "session=1", false, false),
+        (200, "set-cookie2", "session=1", false, false),
         (200, "set-cookie", "theme=dark; Path=/", true, true),
         (302, "location", "/", false, false),
         (302, "cache-control", "max-age=9", true, true),
@@ -98,7 +98,7 @@ async fn some_requests_go_past_it() {
 
 #[tokio::test]
 async fn an_entry_ends_with_the_routes_time() {
-    let (gateway, upstream) = serve(&everywhere("cache = { anonymous = \"300ms\" }")).await;
+    let (gateway, upstream) = serve(&caching_for("300ms")).await;
     gateway.get("/a").answered_with("cache-control", "max-age=3600").await;
     until("it to run out", async || !is_hit(gateway.get("/a")).await).await;
     assert_eq!(upstream.count(), 2);
@@ -151,8 +151,19 @@ async fn a_write_drops_the_lists_above_it() {
 }
 
 #[tokio::test]
+async fn a_create_drops_the_location_that_it_names() {
+    let (gateway, _upstream) = serve(&everywhere("cache = true")).await;
+    for (name, value) in [("location", "http://api.test/books/7?new"), ("content-location", "/books/7")] {
+        gateway.get("/books/7").await;
+        assert!(is_hit(gateway.get("/books/7")).await);
+        gateway.post("/books").answered(201).answered_with(name, value).await;
+        assert!(!is_hit(gateway.get("/books/7")).await, "{name}");
+    }
+}
+
+#[tokio::test]
 async fn an_answer_that_raced_a_write_is_not_kept() {
-    let (gateway, upstream) = serve(&everywhere("cache = true")).await;
+    let (gateway, upstream) = serve(&caching_for("60s")).await;
     let early = gateway.get("/books").held().spawn();
     upstream.reached(1).await;
     gateway.post("/books").await;

@@ -42,6 +42,7 @@ async fn mirror(request: Request<Incoming>) -> Response<Body> {
         "x-api-key",
         "x-pass",
         "x-access-token",
+        "x-tenant-id",
         varies,
     ];
     let cookies: Vec<_> =
@@ -74,6 +75,7 @@ async fn no_caller_ever_gets_anothers_answer() {
         ("authorization", "Basic YTpi"),
         ("x-api-key", "theirs"),
         ("x-access-token", "theirs"),
+        ("x-tenant-id", "a"),
         ("cookie", "cart=1"),
         ("cookie", "theme=dark"),
         ("cookie", "theme=light"),

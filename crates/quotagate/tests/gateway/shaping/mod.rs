@@ -1,7 +1,9 @@
 //! What is done around the count: page sizes, the cache, row budgets and idempotency.
 
 mod cache;
+mod cache_freshness;
 mod cache_isolation;
+mod cache_keys;
 mod content_api;
 mod exactly_once;
 mod idempotency;
@@ -17,6 +19,55 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 type Fields = &'static [(&'static str, &'static str)];
+
+/// For tests that script the upstream in one request and not in the next.
+const IGNORE_SCRIPT: &str = r#"ignore_headers = ["x-test-status", "x-test-header", "x-test-hold"]"#;
+
+/// Headers that differ between two attempts at one request, as browsers, SDKs, tracers and proxies send them.
+const HARMLESS: [&str; 30] = [
+    "accept-language",
+    "amz-sdk-invocation-id",
+    "amz-sdk-request",
+    "b3",
+    "baggage",
+    "cf-ray",
+    "postman-token",
+    "referer",
+    "sec-ch-ua",
+    "sec-fetch-user",
+    "sentry-trace",
+    "traceparent",
+    "tracestate",
+    "uber-trace-id",
+    "user-agent",
+    "via",
+    "x-amz-date",
+    "x-amzn-trace-id",
+    "x-b3-spanid",
+    "x-cloud-trace-context",
+    "x-correlation-id",
+    "x-datadog-parent-id",
+    "x-envoy-attempt-count",
+    "x-goog-api-client",
+    "x-ms-client-request-id",
+    "x-real-ip",
+    "x-request-id",
+    "x-stainless-retry-count",
+    "x-stripe-client-telemetry",
+    "x-stripe-client-user-agent",
+];
+
+/// Adds every harmless header, with values that depend on `attempt`.
+fn with_harmless_headers(call: Call, attempt: u8) -> Call {
+    let call = call.header("forwarded", &format!("for=\"192.0.2.1:{attempt}\";proto=https"));
+    HARMLESS.iter().fold(call, |call, name| call.header(name, &attempt.to_string()))
+}
+
+async fn is_hit(call: Call) -> bool {
+    let answer = call.await;
+    assert!(matches!(answer.header("x-cache"), Some("HIT" | "MISS")), "{answer:#?}");
+    answer.header("x-cache") == Some("HIT")
+}
 
 /// A route for every request.
 fn everywhere(settings: &str) -> String {
