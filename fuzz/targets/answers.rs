@@ -35,6 +35,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         release: Vec::new(),
         omit: pointer.iter().cloned().collect(),
         add: vec![("added".into(), template.into())],
+        ignore_headers: Vec::new(),
     };
     let answer = Response::builder()
         .status(201)

@@ -42,5 +42,8 @@ pub use directory::{
 };
 pub use durable::{CountRow, LockedCounts};
 pub use error::{Error, Result};
-pub use idempotency::{Ending, Freeing, Idempotency, KeyState, RecordId, StoredAnswer, Ticket};
+pub use idempotency::{
+    Ciphertext, Ending, Fingerprint, Freeing, Idempotency, KeyState, RecordId, RecordKey, StoredAnswer,
+    StoredResponse, Ticket,
+};
 pub use page::{Page, Paging};

@@ -78,6 +78,8 @@ pub struct Idempotency {
     pub omit: Vec<Pointer>,
     /// Members that a replay gains. Their text may quote the stored body, as in `{/id}`.
     pub add: Vec<(String, serde_json::Value)>,
+    /// Request headers that a retry may change, besides those known to be harmless.
+    pub ignore_headers: Vec<HeaderName>,
 }
 
 impl Idempotency {

@@ -15,7 +15,20 @@ impl fmt::Display for RecordId {
     }
 }
 
+/// A key and its owner, written so that no two of them look alike.
+pub(super) fn key_material(kind: &str, owner: &[u8], key: &[u8]) -> Vec<u8> {
+    let mut material = Vec::with_capacity(24 + kind.len() + owner.len() + key.len());
+    for part in [kind.as_bytes(), owner, key] {
+        material.extend((part.len() as u64).to_le_bytes());
+        material.extend(part);
+    }
+    material
+}
+
 impl RecordId {
+    /// The kind of owner that a signed-in user is.
+    pub const USER: &str = "user";
+
     /// Reads what [`fmt::Display`] writes.
     pub fn parse(text: &str) -> Option<Self> {
         let digits: Vec<u32> = text.trim().chars().map(|digit| digit.to_digit(16)).collect::<Option<_>>()?;
@@ -26,15 +39,12 @@ impl RecordId {
 
     /// A signed-in user's key.
     pub fn of_user(user: &str, key: &[u8]) -> Self {
-        Self::of("user", user.as_bytes(), key)
+        Self::of(Self::USER, user.as_bytes(), key)
     }
 
     /// The key of an owner of some `kind`, such as an address.
     pub fn of(kind: &str, owner: &[u8], key: &[u8]) -> Self {
-        let hash = [kind.as_bytes(), owner, key].iter().fold(Sha256::new(), |hash, part| {
-            hash.chain_update((part.len() as u64).to_le_bytes()).chain_update(part)
-        });
-        Self(hash.finalize().into())
+        Self(Sha256::digest(key_material(kind, owner, key)).into())
     }
 
     /// The key in a field's value, which may be quoted or bare.

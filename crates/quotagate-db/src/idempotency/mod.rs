@@ -4,6 +4,8 @@
 //! its expiry removes it. Leases only tell a call that is running from one whose node has died, so no
 //! clock or pause can make a request run twice.
 
+mod encryption;
+mod format;
 mod id;
 mod writer;
 
@@ -14,12 +16,14 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
+pub use self::encryption::{Ciphertext, RecordKey, StoredResponse};
+pub use self::format::Fingerprint;
 pub use self::id::RecordId;
 use self::writer::{Change, Claim, Job, Writer};
 use crate::session::{Session, TIMEOUT, values};
 use crate::{Database, Error, Result};
 
-/// An answer as it is kept.
+/// What is kept of a response, before it is encrypted.
 pub struct StoredAnswer {
     /// Its status.
     pub status: u16,
@@ -34,7 +38,7 @@ pub enum KeyState {
     /// It was free, and this request may now run.
     Claimed(Ticket),
     /// The same request has been answered.
-    Answered(StoredAnswer),
+    Answered(StoredResponse),
     /// The same request is under way.
     Running,
     /// The same request may have been carried out, but no answer was kept.
@@ -50,7 +54,7 @@ pub enum Ending {
     /// It may have been carried out.
     Unknown,
     /// It was answered.
-    Answered(StoredAnswer),
+    Answered(Ciphertext),
 }
 
 /// What came of asking to free a key.
@@ -118,8 +122,8 @@ impl Idempotency {
         Ok(Self(Arc::new(Inner { database, jobs, runtime: Handle::current() })))
     }
 
-    /// Claims a key for the request with this hash, or says why not. After an error nothing may be run.
-    pub async fn claim(&self, id: RecordId, request: [u8; 32], keep: Duration) -> Result<KeyState> {
+    /// Claims a key for the request with this fingerprint, or says why not. After an error nothing may be run.
+    pub async fn claim(&self, id: RecordId, request: Fingerprint, keep: Duration) -> Result<KeyState> {
         let records = Arc::clone(&self.0);
         let claiming = self.0.runtime.spawn(async move {
             let claiming = async {
@@ -167,26 +171,17 @@ impl Idempotency {
 }
 
 impl Inner {
-    async fn find(&self, id: RecordId, request: &[u8; 32]) -> Result<Option<KeyState>> {
-        type Found = (Vec<u8>, i64, Option<i64>, Option<Vec<u8>>, Option<Vec<u8>>);
+    async fn find(&self, id: RecordId, request: &Fingerprint) -> Result<Option<KeyState>> {
         let mut session = self.database.read().await?;
         let sql = format!(
             "SELECT request, CAST(CASE WHEN {} THEN 1 ELSE 0 END AS BIGINT), status, headers, \
-             CASE WHEN request = $2 THEN body END FROM idempotency WHERE id = $1 AND NOT {}",
+             CASE WHEN request = $2 OR headers = $3 THEN body END FROM idempotency WHERE id = $1 AND NOT {}",
             is_running(&session),
             has_lapsed(&session)
         );
-        let found: Option<Found> = session.row(&sql, &values![&id.0[..], &request[..]]).await?;
-        Ok(found.map(|found| match found {
-            (first, ..) if first != request => KeyState::OtherRequest,
-            (_, _, Some(status), headers, body) => KeyState::Answered(StoredAnswer {
-                status: status as u16,
-                headers: headers.unwrap_or_default(),
-                body: body.unwrap_or_default(),
-            }),
-            (_, 1, ..) => KeyState::Running,
-            _ => KeyState::Unknown,
-        }))
+        let headers = request.headers_column();
+        let found = session.row(&sql, &values![&id.0[..], &request.exact[..], &headers[..]]).await?;
+        Ok(found.map(|row| format::read(row, request)))
     }
 }
 

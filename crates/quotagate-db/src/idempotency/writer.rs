@@ -6,7 +6,8 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Ending, RecordId, Ticket, has_lapsed, now};
+use super::format::STATUS_ENCRYPTED;
+use super::{Ending, Fingerprint, RecordId, Ticket, has_lapsed, now};
 use crate::session::{Session, values};
 use crate::{Database, Error, Result};
 
@@ -26,8 +27,7 @@ pub(super) struct Claim {
 }
 
 pub(super) enum Change {
-    /// With the request's hash.
-    Claim([u8; 32], oneshot::Sender<Option<Ticket>>),
+    Claim(Fingerprint, oneshot::Sender<Option<Ticket>>),
     End(Ending, Option<oneshot::Sender<()>>),
 }
 
@@ -131,26 +131,29 @@ impl Writer {
         match change {
             Change::Claim(request, _) => {
                 let sql = format!(
-                    "INSERT INTO idempotency (id, attempt, expires, request, node) VALUES ($1, $2, {now} + $3, $4, $5) \
+                    "INSERT INTO idempotency (id, attempt, expires, request, node, headers) \
+                     VALUES ($1, $2, {now} + $3, $4, $5, $6) \
                      ON CONFLICT (id) DO UPDATE SET attempt = $2, expires = excluded.expires, request = $4, node = $5, \
-                     status = NULL, headers = NULL, body = NULL WHERE {}",
+                     status = NULL, headers = $6, body = NULL WHERE {}",
                     has_lapsed(tx)
                 );
-                tx.execute(&sql, &values![id, attempt, keep, &request[..], self.node]).await
+                let headers = request.headers_column();
+                tx.execute(&sql, &values![id, attempt, keep, &request.exact[..], self.node, &headers[..]])
+                    .await
             }
             Change::End(Ending::Released, _) => {
                 tx.execute("DELETE FROM idempotency WHERE id = $1 AND attempt = $2", &values![id, attempt])
                     .await
             }
             Change::End(ending, _) => {
-                let answer = if let Ending::Answered(answer) = ending { Some(answer) } else { None };
+                let body =
+                    if let Ending::Answered(ciphertext) = ending { Some(&ciphertext.0[..]) } else { None };
                 let sql = format!(
-                    "UPDATE idempotency SET node = NULL, expires = {now} + $3, status = $4, headers = $5, body = $6 \
+                    "UPDATE idempotency SET node = NULL, expires = {now} + $3, status = $4, body = $5 \
                      WHERE id = $1 AND attempt = $2"
                 );
-                let status = answer.map(|answer| i64::from(answer.status));
-                let (headers, body) = answer.map(|answer| (&answer.headers[..], &answer.body[..])).unzip();
-                tx.execute(&sql, &values![id, attempt, keep, status, headers, body]).await
+                let status = body.and(Some(STATUS_ENCRYPTED));
+                tx.execute(&sql, &values![id, attempt, keep, status, body]).await
             }
         }
     }

@@ -61,6 +61,7 @@ pub(super) fn idempotency(node: &Node) -> Option<Idempotency> {
         release: Vec::new(),
         omit: Vec::new(),
         add: Vec::new(),
+        ignore_headers: Vec::new(),
     };
     let Value::Table(_) = node.value else { return node.flag()?.then_some(usual) };
     let table = node.table(IDEMPOTENCY)?;
@@ -85,6 +86,7 @@ pub(super) fn idempotency(node: &Node) -> Option<Idempotency> {
         replay_status: table.get("replay_status").and_then(replay_status),
         release: table.list("release").iter().filter_map(released).collect(),
         add: added.collect(),
+        ignore_headers: table.list("ignore_headers").iter().filter_map(ignored_header).collect(),
         omit,
     })
 }

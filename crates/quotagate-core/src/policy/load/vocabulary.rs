@@ -133,6 +133,7 @@ mod keys {
         key("release", List(&Either(&[Figure, Text])), "Statuses that leave the key free, besides 4xx and 503."),
         key("omit", List(&Text), "JSON pointers to what is neither stored nor replayed. A step * is every member or item."),
         key("add", Named(&Anything), "Members that a replay gains. {/pointer} in their text reads the stored body."),
+        key("ignore_headers", List(&Text), "Request headers that a retry may change, besides the known harmless ones."),
     ];
 
     pub(in super::super) const KEYS: &[Key] = &[

@@ -1,6 +1,7 @@
 //! Running a write once for each `Idempotency-Key`. The key is claimed in the database before the call,
 //! and is only ever freed when it is certain that nothing was done.
 
+mod fingerprint;
 mod key;
 pub(super) mod stored;
 
@@ -12,19 +13,19 @@ use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
 use http_body::Body;
 use quotagate_core::{Idempotency, Problem};
-use quotagate_db::{Ending, KeyState, RecordId, Ticket};
+use quotagate_db::{Ending, Fingerprint, KeyState, RecordId, RecordKey, Ticket};
 use quotagate_limiter::warn_rarely;
-use sha2::{Digest, Sha256};
 
+use self::fingerprint::Hasher;
 use super::relay::Keeper;
 use super::room::{Buffer, Room, Sender};
 use super::{Shaper, work_on};
 use crate::visit::Visit;
 
-/// A request under a key.
-pub(super) struct Asked {
-    id: RecordId,
-    fingerprint: Sha256,
+/// A request under a key, with a [`Hasher`] until its body has been read and a [`Fingerprint`] after.
+pub(super) struct Asked<F = Hasher> {
+    key: RecordKey,
+    fingerprint: F,
     rules: Idempotency,
 }
 
@@ -36,6 +37,7 @@ pub(super) enum Turn {
 /// The one request under its key that goes to the upstream.
 pub(super) struct First {
     ticket: Ticket,
+    key: RecordKey,
     rules: Idempotency,
     room: Arc<Room>,
     patience: Duration,
@@ -45,35 +47,46 @@ pub(super) struct First {
 
 impl Visit<'_> {
     pub(super) fn idempotent<B>(&self, rules: &Idempotency, request: &Request<B>) -> Result<Asked, Problem> {
-        let key = key::read(request.headers(), rules.max_key_length)?;
-        let id = key::scoped(&key, self, request.headers());
-        Ok(Asked { id, fingerprint: key::fingerprint(&key, request), rules: rules.clone() })
+        let sent = key::read(request.headers(), rules.max_key_length)?;
+        let (key, owner) = key::scoped(&sent, self, request.headers());
+        let fingerprint = Hasher::new(&sent, owner, request, &rules.ignore_headers);
+        Ok(Asked { key, fingerprint, rules: rules.clone() })
     }
 }
 
 impl Asked {
-    pub(super) fn with_body(mut self, body: &[u8]) -> Self {
-        self.fingerprint.update(body);
-        self
+    pub(super) fn with_body(self, body: &[u8]) -> Asked<Fingerprint> {
+        Asked { key: self.key, fingerprint: self.fingerprint.finish(body), rules: self.rules }
     }
+}
 
+impl Asked<Fingerprint> {
     pub(super) async fn take_turn(self, shaper: &Shaper) -> Result<Turn, Problem> {
-        let Self { id, fingerprint, rules } = self;
+        let Self { key, fingerprint, rules } = self;
+        let id = key.id();
         let records = shaper
             .records
             .as_ref()
             .ok_or_else(|| unavailable("This service keeps no idempotency records."))?;
-        let state = records.claim(id, fingerprint.finalize().into(), rules.keep).await.map_err(|error| {
+        let state = records.claim(id, fingerprint, rules.keep).await.map_err(|error| {
             warn_rarely!(%error, "requests with an Idempotency-Key are turned away");
             unavailable("The key cannot be checked just now. The request was not carried out.")
         })?;
         match state {
             KeyState::Claimed(ticket) => {
                 let room = Arc::clone(&shaper.room);
-                Ok(Turn::First(Box::new(First { ticket, rules, room, patience: Duration::ZERO, head: None })))
+                Ok(Turn::First(Box::new(First {
+                    ticket,
+                    key,
+                    rules,
+                    room,
+                    patience: Duration::ZERO,
+                    head: None,
+                })))
             }
             KeyState::Answered(answer) => {
-                let replay = work_on(answer.body.len(), move || stored::replay(answer, &rules)).await?;
+                let replay =
+                    work_on(answer.size(), move || stored::replay(key.decrypt(answer)?, &rules)).await?;
                 Ok(Turn::Replay(Box::new(replay.ok_or_else(|| unknown(id))?)))
             }
             KeyState::Running => Err(unavailable("The first request with this key is still running.")),
@@ -134,10 +147,11 @@ impl Keeper for First {
     }
 
     async fn end(self, body: Option<Buffer>) {
-        let Self { ticket, rules, room, head, .. } = self;
+        let Self { ticket, key, rules, room, head, .. } = self;
         let Some((status, headers)) = head else { return ticket.end(Ending::Released).await };
         let size = body.as_ref().map_or(0, |body| body.bytes.len());
-        let prepare = move || stored::prepare(status, headers, &body?.bytes, &rules, room.limits.body);
+        let prepare =
+            move || key.encrypt(stored::prepare(status, headers, &body?.bytes, &rules, room.limits.body)?);
         let answer = work_on(size, prepare).await.ok().flatten();
         if answer.is_none() {
             warn_rarely!(%status, "an answer under an Idempotency-Key was not stored: its retries get 409");

@@ -18,17 +18,14 @@ on_both_databases!(
     a_key_is_forgotten_after_its_time,
 );
 
-fn create(gateway: &Gateway, key: &str) -> Call {
-    gateway.post("/things").header("idempotency-key", key)
-}
-
-fn is_replay(answer: &Answer) -> bool {
-    answer.header("idempotent-replayed") == Some("true")
+/// A route with these settings, on which a retry may script the upstream otherwise than the first attempt.
+fn scripted(settings: &str) -> String {
+    format!("[[route]]\n[route.idempotency]\n{IGNORE_SCRIPT}\n{settings}\n")
 }
 
 async fn the_same_request_is_replayed_and_another_refused(setup: impl Fn(&str) -> Setup) {
     let rows = budget("rows", 3, "cost = { rows = \"\" }");
-    let (gateway, upstream) = setup(&(rows + &budget("api", 99, "") + ON)).serve().await;
+    let (gateway, upstream) = setup(&(rows + &budget("api", 99, "") + &scripted(""))).serve().await;
     let call = |key: &str| create(&gateway, key).json(&json!([1, 2]));
     let first = call("k")
         .answered(201)
@@ -65,8 +62,7 @@ async fn the_same_request_is_replayed_and_another_refused(setup: impl Fn(&str) -
 }
 
 async fn the_status_decides_whether_a_key_is_free(setup: impl Fn(&str) -> Setup) {
-    let (gateway, upstream) =
-        setup(&everywhere("idempotency = { release = [501], replay_status = 200 }")).serve().await;
+    let (gateway, upstream) = setup(&scripted("release = [501]\nreplay_status = 200")).serve().await;
     for (status, retry, calls) in [
         (204, 200, 1),
         (303, 303, 1),
@@ -86,7 +82,7 @@ async fn the_status_decides_whether_a_key_is_free(setup: impl Fn(&str) -> Setup)
 }
 
 async fn a_call_outlives_its_caller_and_a_stop(setup: impl Fn(&str) -> Setup) {
-    let (mut gateway, upstream) = setup(ON).serve().await;
+    let (mut gateway, upstream) = setup(&scripted("")).serve().await;
     let head = "POST /things HTTP/1.1\r\nhost: 127.0.0.1\r\nidempotency-key: k\r\nx-test-hold: 1\r\n\r\n";
     let caller = gateway.raw(head).await;
     upstream.reached(1).await;
@@ -138,7 +134,7 @@ async fn a_key_is_forgotten_after_its_time(setup: impl Fn(&str) -> Setup) {
 
 #[tokio::test]
 async fn no_one_sees_anothers_answer() {
-    let (gateway, upstream) = serve_behind_proxy(ON).await;
+    let (gateway, upstream) = serve_behind_proxy(&scripted("")).await;
     let keys = [gateway.key("ada").await, gateway.key("bob").await, gateway.key("ada").await];
     let callers = [
         ("x-api-key", &*keys[0].secret),
@@ -217,8 +213,11 @@ async fn secrets_never_reach_storage_and_what_cannot_be_stored_never_runs_again(
         } else {
             again.assert_problem(409, "idempotency_outcome_unknown");
         }
-        let data = gateway.scratch.path("data");
-        assert_eq!((is_on_disk(&data, "plain-marker"), is_on_disk(&data, "hunter2")), (is_stored, false));
+        // What is stored is encrypted, so only a replay without `omit` shows all of it.
+        gateway.reload(ON).await;
+        let whole = create(&gateway, "k").await;
+        assert_eq!((whole.status, whole.header("set-cookie")), (again.status, None));
+        assert!(!is_stored || whole.body == again.body, "{whole:?}");
         assert_eq!((upstream.count(), upstream.last().header("accept-encoding")), (1, Some("identity")));
     }
 }
@@ -228,7 +227,7 @@ async fn secrets_never_reach_storage_and_what_cannot_be_stored_never_runs_again(
 async fn without_the_database_nothing_runs_and_an_answer_waits_for_it() {
     let mut server = Postgres::start().unwrap();
     let url = server.fresh_database().unwrap();
-    let (gateway, upstream) = Setup::new(ON).database(&url).serve().await;
+    let (gateway, upstream) = Setup::new(&scripted("")).database(&url).serve().await;
     let first = create(&gateway, "first").held().spawn();
     upstream.reached(1).await;
     server.stop().unwrap();
@@ -249,7 +248,7 @@ async fn without_the_database_nothing_runs_and_an_answer_waits_for_it() {
 
 #[tokio::test]
 async fn an_anonymous_callers_key_is_freed_by_the_record_that_its_409_names() {
-    let (gateway, upstream) = Setup::new(ON).serve().await;
+    let (gateway, upstream) = Setup::new(&scripted("")).serve().await;
     let call = || create(&gateway, "k").header("cookie", "session=1");
     call().answered(504).await.assert_status(504);
     let stuck = call().await.assert_problem(409, "idempotency_outcome_unknown").json();

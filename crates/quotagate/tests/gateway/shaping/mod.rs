@@ -7,6 +7,8 @@ mod cache_keys;
 mod content_api;
 mod exactly_once;
 mod idempotency;
+mod idempotency_encryption;
+mod idempotency_fingerprint;
 mod monitoring_api;
 mod page_size;
 mod rows;
@@ -67,6 +69,14 @@ async fn is_hit(call: Call) -> bool {
     let answer = call.await;
     assert!(matches!(answer.header("x-cache"), Some("HIT" | "MISS")), "{answer:#?}");
     answer.header("x-cache") == Some("HIT")
+}
+
+fn create(gateway: &Gateway, key: &str) -> Call {
+    gateway.post("/things").header("idempotency-key", key)
+}
+
+fn is_replay(answer: &Answer) -> bool {
+    answer.header("idempotent-replayed") == Some("true")
 }
 
 /// A route for every request.
