@@ -87,6 +87,24 @@ static_resources:
                         grpc_service:
                           envoy_grpc: { cluster_name: quotagate }
                           initial_metadata: [{ key: quotagate-token, value: DECIDE_TOKEN }]
+                  # The ratelimit filter can only add headers. This keeps the gateway's keys from the API.
+                  - name: remove-credentials
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
+                      default_source_code:
+                        inline_string: |
+                          function envoy_on_request(request)
+                            local headers = request:headers()
+                            for name in (headers:get("quotagate-remove") or ""):gmatch("[^,]+") do
+                              headers:remove(name)
+                            end
+                            local cookie = headers:get("quotagate-cookie")
+                            if cookie then
+                              headers:replace("cookie", cookie)
+                            end
+                            headers:remove("quotagate-remove")
+                            headers:remove("quotagate-cookie")
+                          end
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

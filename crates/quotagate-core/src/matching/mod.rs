@@ -9,6 +9,7 @@ mod facts;
 mod matched;
 mod named;
 pub mod outline;
+mod partial;
 mod pattern;
 mod readings;
 mod trie;

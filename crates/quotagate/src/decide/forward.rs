@@ -11,9 +11,10 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use quotagate_core::{Facts, Problem, Question};
+use quotagate_limiter::warn_rarely;
 use quotagate_tower::{Ruling, Visit};
 
-use super::{Asker, introduction, invalid, wait_for_slots_to_lapse};
+use super::{Asker, introduce_and_list_removed, introduction, invalid, unchecked, wait_for_slots_to_lapse};
 
 pub(super) const REFUSAL_PATH: &str = "/v1/auth/nginx/refusal";
 const ENVOY_PREFIX: &str = "/v1/auth/envoy";
@@ -47,9 +48,13 @@ impl Contract {
         if self == Self::Envoy {
             let target = call.uri.path_and_query().and_then(|all| all.as_str().strip_prefix(ENVOY_PREFIX));
             let host = call.uri.host().or_else(|| call.headers.get(HOST)?.to_str().ok());
-            return Ok(
-                [call.method.as_str(), target.unwrap_or_default(), host.unwrap_or_default()].map(Cow::from)
-            );
+            let Some(target) = target.filter(|target| target.starts_with('/') || *target == "*") else {
+                warn_rarely!(
+                    "rejected a call with no path after {ENVOY_PREFIX}: give that as Envoy's `path_prefix`"
+                );
+                return Err(unchecked().into());
+            };
+            return Ok([call.method.as_str(), target, host.unwrap_or_default()].map(Cow::from));
         }
         let one = |name: HeaderName, is_required: bool| {
             let mut lines = call.headers.get_all(&name).iter().filter(|line| !line.is_empty());
@@ -88,12 +93,8 @@ impl Asker {
         }
     }
 
-    /// The proxy relays this answer to a client who is not at fault, so only the log gives the cause.
     fn check_proxy(&self, headers: &HeaderMap) -> Result<(), Box<Problem>> {
-        self.check_token(headers, false).map_err(|_| {
-            let detail = "The request could not be checked.";
-            Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", detail).into()
-        })
+        self.check_token(headers, false).map_err(|_| unchecked().into())
     }
 
     async fn check_head(&self, contract: Contract, call: Parts) -> Result<Response<Bytes>, Box<Problem>> {
@@ -130,21 +131,19 @@ impl Asker {
 /// A 200 with the fields that the upstream should get in place of the client's: who is calling, and the
 /// credentials that are not the gateway's.
 fn pass(visit: &Visit, ruling: &Ruling, contract: Contract, mut sent: HeaderMap) -> Response<Bytes> {
-    let before: Vec<_> =
-        if contract == Contract::Envoy { sent.keys().cloned().collect() } else { Vec::new() };
-    visit.introduce_described(ruling, &mut sent);
     let mut fields = HeaderMap::with_capacity(12);
+    if contract == Contract::Envoy {
+        fields
+            .extend(introduce_and_list_removed(visit, ruling, &mut sent).map(|names| (ENVOY_REMOVES, names)));
+    } else {
+        visit.introduce_described(ruling, &mut sent);
+    }
     fields.extend(introduction(&sent).map(|(name, value)| (name.clone(), value.clone())));
     for name in CREDENTIALS.iter().filter(|&name| sent.contains_key(name)) {
         // Older versions of nginx read only the first line of a field.
         let lines: Vec<_> = sent.get_all(name).iter().map(HeaderValue::as_bytes).collect();
         let line = lines.join(if name == COOKIE { &b"; "[..] } else { b", " });
         fields.extend(HeaderValue::try_from(line).map(|line| (name.clone(), line)));
-    }
-    let removed: Vec<_> =
-        before.iter().filter(|&name| !sent.contains_key(name)).map(HeaderName::as_str).collect();
-    if !removed.is_empty() {
-        fields.extend(HeaderValue::try_from(removed.join(",")).map(|names| (ENVOY_REMOVES, names)));
     }
     let mut response = Response::default();
     *response.headers_mut() = fields;

@@ -20,7 +20,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use quotagate_core::{Algorithm, Plan, Policy, Problem};
 use quotagate_limiter::warn_rarely;
-use quotagate_tower::Gate;
+use quotagate_tower::{Gate, Ruling, Visit};
+use smallvec::SmallVec;
 
 pub(crate) use self::flags::DecideFlags;
 use self::forward::Contract;
@@ -118,6 +119,25 @@ impl Asker {
 #[cold]
 fn invalid(field: &str, fault: &str) -> Box<Problem> {
     Problem::bad_request(format!("`{field}` {fault}")).with("field", field).into()
+}
+
+/// For a fault in a proxy's setup. The proxy relays this to a client, so only the log gives the cause.
+#[cold]
+fn unchecked() -> Problem {
+    Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "The request could not be checked.")
+}
+
+/// Makes a request's headers ready for the upstream, and lists those that were removed, if any were.
+fn introduce_and_list_removed(
+    visit: &Visit,
+    ruling: &Ruling,
+    headers: &mut HeaderMap,
+) -> Option<HeaderValue> {
+    let before: SmallVec<[HeaderName; 8]> = headers.keys().cloned().collect();
+    visit.introduce_described(ruling, headers);
+    let removed = before.iter().filter(|&name| !headers.contains_key(name)).map(HeaderName::as_str);
+    let removed: SmallVec<[&str; 4]> = removed.collect();
+    if removed.is_empty() { None } else { removed.join(",").try_into().ok() }
 }
 
 /// Forward auth and gRPC never hear of a request's end, so only the window frees a `concurrent` slot.

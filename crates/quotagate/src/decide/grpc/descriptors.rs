@@ -9,12 +9,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
-use quotagate_core::{Action, Amount, Problem, Question};
-use quotagate_limiter::warn_rarely;
+use quotagate_core::{Action, Amount, Facts, Problem, Question};
 use quotagate_tower::Profile;
 use smallvec::SmallVec;
 
-use super::messages::{Descriptor, RateLimitRequest};
+use super::SHOULD_RATE_LIMIT;
+use super::messages::{Descriptor, Pair, RateLimitRequest};
 use crate::decide::invalid;
 
 const MAX_DESCRIPTORS: usize = 16;
@@ -30,12 +30,30 @@ pub(super) struct Described<'a> {
     is_late: bool,
     pub(super) method: Cow<'a, str>,
     pub(super) target: Cow<'a, str>,
-    pub(super) host: Cow<'a, str>,
+    host: Cow<'a, str>,
     pub(super) budget: Option<Cow<'a, str>>,
     item: Option<Cow<'a, str>>,
     pub(super) address: Option<IpAddr>,
     pub(super) known: Option<Arc<Profile>>,
     pub(super) headers: HeaderMap,
+}
+
+/// Gives each key its one spelling: lower case, and a pseudo-header by its plain name.
+pub(super) fn normalize(call: &mut RateLimitRequest) {
+    for entry in call.descriptors.iter_mut().flat_map(|descriptor| &mut descriptor.entries) {
+        if entry.key.iter().any(u8::is_ascii_uppercase) {
+            entry.key = entry.key.to_ascii_lowercase().into();
+        }
+        match &entry.key[..] {
+            b":path" | b":method" => entry.key = entry.key.slice(1..),
+            b":authority" => entry.key = Bytes::from_static(b"host"),
+            _ => {}
+        }
+        // Istio's guide also sends labels, such as `api`, under this key.
+        if entry.key == "path" && !entry.value.starts_with(b"/") && entry.value != "*" {
+            entry.value.clear();
+        }
+    }
 }
 
 pub(super) fn describe(call: &RateLimitRequest) -> Result<Vec<Described<'_>>, Box<Problem>> {
@@ -67,19 +85,12 @@ pub(super) fn describe(call: &RateLimitRequest) -> Result<Vec<Described<'_>>, Bo
         all[found].members |= 1 << position;
         for (index, entry) in descriptor.entries.iter().enumerate() {
             let earlier = &descriptor.entries[..index];
-            let read = match earlier.iter().any(|other| other.key == entry.key && other.value != entry.value)
-            {
+            let read = match earlier.iter().any(|other| contradict(other, entry)) {
                 true => Err("repeats a key with another value"),
                 false => all[found].read(&entry.key, &entry.value),
             };
             read.map_err(|fault| at(&format!("entries[{index}]"), fault))?;
         }
-    }
-    for described in all.iter_mut().filter(|described| described.method.is_empty()) {
-        if !described.target.is_empty() {
-            warn_rarely!("a descriptor has a `path` but no `method`, and is taken for a GET");
-        }
-        described.method = "GET".into();
     }
     Ok(all)
 }
@@ -92,7 +103,11 @@ fn agree(a: &Descriptor, b: &Descriptor) -> bool {
     }
     a.is_negative_hits == b.is_negative_hits
         && asked(a) == asked(b)
-        && a.entries.iter().all(|a| b.entries.iter().all(|b| a.key != b.key || a.value == b.value))
+        && a.entries.iter().all(|a| b.entries.iter().all(|b| !contradict(a, b)))
+}
+
+fn contradict(a: &Pair, b: &Pair) -> bool {
+    a.key == b.key && a.value != b.value && !(a.key == "path" && (a.value.is_empty() || b.value.is_empty()))
 }
 
 impl<'a> Described<'a> {
@@ -126,6 +141,16 @@ impl<'a> Described<'a> {
             }
         }
         Ok(())
+    }
+
+    /// The request, but for its time. Without a method it is a GET.
+    pub(super) fn facts(&self) -> Facts<'_> {
+        let method = if self.method.is_empty() { "GET" } else { &self.method };
+        let request = match self.question().is_request {
+            true => Facts::new(method, &self.target, self.address),
+            false => Facts::new("POST", SHOULD_RATE_LIMIT, self.address),
+        };
+        Facts { host: &self.host, headers: Some(&self.headers), ..request }
     }
 
     /// The question, but for its budget.

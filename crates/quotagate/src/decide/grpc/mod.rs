@@ -1,6 +1,7 @@
 //! Unary gRPC calls, answered directly on HTTP/2: Envoy's rate limit service, and the health check.
 
 mod descriptors;
+mod incomplete;
 mod messages;
 mod rate_limit;
 

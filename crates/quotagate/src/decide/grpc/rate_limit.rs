@@ -1,19 +1,26 @@
 //! `ShouldRateLimit`
 
-use http::{HeaderMap, StatusCode};
+use http::header::COOKIE;
+use http::{HeaderMap, HeaderValue, StatusCode};
 use quotagate_core::{Action, Facts, Policy, Problem, Question, SECOND, Verdict};
 use quotagate_tower::{Ruling, Visit};
 
-use super::descriptors::{Described, describe};
+use super::descriptors::{Described, describe, normalize};
+use super::incomplete::can_authorize;
 use super::messages::{
     DescriptorStatus, Duration, HeadersToAdd, OK, OVER_LIMIT, RateLimit, RateLimitRequest, RateLimitResponse,
     unit, write_header,
 };
 use super::{SHOULD_RATE_LIMIT, encode};
-use crate::decide::{Asker, introduction, invalid, wait_for_slots_to_lapse};
+use crate::decide::{
+    Asker, introduce_and_list_removed, introduction, invalid, unchecked, wait_for_slots_to_lapse,
+};
 
 /// The protocol has one way to refuse. This field lets Envoy's config turn the 429 into the real status.
 const REAL_STATUS: &str = "quotagate-status";
+/// Nor can it remove or replace a request's header. These let Envoy's config keep credentials from the API.
+const REMOVE: &str = "quotagate-remove";
+const KEPT_COOKIES: &str = "quotagate-cookie";
 
 /// One described request on its way through the gate.
 struct Case<'g> {
@@ -25,8 +32,19 @@ struct Case<'g> {
 impl Asker {
     /// Gives the encoded response.
     #[inline]
-    pub(super) async fn should_rate_limit(&self, call: RateLimitRequest) -> Result<Vec<u8>, Box<Problem>> {
+    pub(super) async fn should_rate_limit(
+        &self,
+        mut call: RateLimitRequest,
+    ) -> Result<Vec<u8>, Box<Problem>> {
+        normalize(&mut call);
         let mut described = describe(&call)?;
+        let is_complete =
+            |described: &Described| !described.target.is_empty() && !described.method.is_empty();
+        if !described.iter().all(is_complete)
+            && !can_authorize(&self.port.gate.limiter().policy(), &described)
+        {
+            return Ok(self.reject_unchecked(call.descriptors.len()));
+        }
         let mut cases = self.open(&described)?;
 
         let mut refusal = None;
@@ -38,11 +56,7 @@ impl Asker {
                 question.action = Action::Peek;
             }
             let Facts { address, wall, .. } = case.visit.facts();
-            let request = match question.is_request {
-                true => Facts::new(&described.method, &described.target, address),
-                false => Facts::new("POST", SHOULD_RATE_LIMIT, address),
-            };
-            let facts = Facts { host: &described.host, headers: Some(&described.headers), wall, ..request };
+            let facts = Facts { address, wall, ..described.facts() };
             let mut ruling = case.visit.ask(&facts, described.known.clone(), &question).await;
             wait_for_slots_to_lapse(case.visit.policy(), &mut ruling.decision.plan);
             refusal = refusal.or_else(|| Some((position, case.visit.refusal(&ruling)?)));
@@ -72,19 +86,31 @@ impl Asker {
             (cases.first(), described.first_mut())
         {
             for_upstream = std::mem::take(&mut described.headers);
-            visit.introduce_described(ruling, &mut for_upstream);
+            let cookies_before = cookie_length(&for_upstream);
+            if let Some(names) = introduce_and_list_removed(visit, ruling, &mut for_upstream) {
+                for_upstream.insert(REMOVE, names);
+            }
+            if cookie_length(&for_upstream) != cookies_before
+                && let Some(kept) = for_upstream.get(COOKIE).cloned()
+            {
+                for_upstream.insert(KEPT_COOKIES, kept);
+            }
             cases.iter_mut().rev().for_each(|case| case.write_headers(false, &mut for_client));
         }
         cases.into_iter().for_each(|case| case.visit.finish(status));
 
-        let mut out = encode(&response);
-        for (name, value) in &for_client {
-            write_header(HeadersToAdd::Response, name.as_ref(), value.as_bytes(), &mut out);
-        }
-        for (name, value) in introduction(&for_upstream) {
-            write_header(HeadersToAdd::Request, name.as_ref(), value.as_bytes(), &mut out);
-        }
-        Ok(out)
+        Ok(encode_with_headers(&response, &for_client, &for_upstream))
+    }
+
+    /// By default Envoy lets a request through when the call fails, so this is a refusal and no gRPC error.
+    #[cold]
+    fn reject_unchecked(&self, descriptors: usize) -> Vec<u8> {
+        let (mut head, raw_body) = self.fail(SHOULD_RATE_LIMIT, unchecked()).into_parts();
+        head.headers.insert(REAL_STATUS, head.status.as_u16().into());
+        let status = |_| DescriptorStatus { code: OVER_LIMIT, ..DescriptorStatus::default() };
+        let statuses = (0..descriptors).map(status).collect();
+        let response = RateLimitResponse { overall_code: OVER_LIMIT, statuses, raw_body };
+        encode_with_headers(&response, &head.headers, &HeaderMap::new())
     }
 
     /// Finds every named budget before anything is charged.
@@ -105,6 +131,25 @@ impl Asker {
         };
         all.iter().map(open).collect()
     }
+}
+
+fn encode_with_headers(
+    response: &RateLimitResponse,
+    for_client: &HeaderMap,
+    for_upstream: &HeaderMap,
+) -> Vec<u8> {
+    let mut out = encode(response);
+    for (name, value) in for_client {
+        write_header(HeadersToAdd::Response, name.as_ref(), value.as_bytes(), &mut out);
+    }
+    for (name, value) in introduction(for_upstream) {
+        write_header(HeadersToAdd::Request, name.as_ref(), value.as_bytes(), &mut out);
+    }
+    out
+}
+
+fn cookie_length(headers: &HeaderMap) -> Option<usize> {
+    headers.get(COOKIE).map(HeaderValue::len)
 }
 
 /// A refusal spends nothing, so what the call has charged before it goes back.

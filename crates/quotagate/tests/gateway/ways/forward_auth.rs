@@ -14,7 +14,7 @@ macro_rules! through {
             let front = Front::start(Program::$program, &policy()).await;
             refusals_arrive_whole(&front, Program::$program).await;
             no_client_steers_a_decision(&front).await;
-            the_api_learns_who_calls(&front, Program::$program).await;
+            the_api_learns_who_calls(&front).await;
             the_api_learns_the_host_and_scheme(&front).await;
             own_paths_never_reach_the_api(&front).await;
             own_paths_work_once_routed(Program::$program).await;
@@ -97,7 +97,7 @@ async fn no_client_steers_a_decision(front: &Front) {
     }
 }
 
-async fn the_api_learns_who_calls(front: &Front, program: Program) {
+async fn the_api_learns_who_calls(front: &Front) {
     let forged =
         ["quotagate-user", "quotagate-roles", "quotagate_user", "quotagate-spent", "quotagate-dropped"];
     let forging = |line| forged.iter().fold(front.call(line), |call, name| call.header(name, "forged"));
@@ -126,8 +126,7 @@ async fn the_api_learns_who_calls(front: &Front, program: Program) {
         call.header(name, &value).await.assert_status(200);
         let id = format!("quotagate-key: {}", key.id);
         assert_eq!(gateway_fields(), [&id, "quotagate-scopes: read", "quotagate-user: ada"]);
-        // A rate limit service has no way to remove a field.
-        assert_eq!(front.upstream.last().header(name).is_some(), program == Program::EnvoyRateLimit);
+        assert_eq!(front.upstream.last().header(name), None);
     }
     let record = front.gateway.records(&["--user", "ada"]).await.pop().unwrap();
     assert_eq!([&record["path"], &record["address"]], ["/private", "127.0.0.1"]);

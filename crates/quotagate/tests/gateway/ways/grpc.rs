@@ -2,7 +2,7 @@
 
 use super::rls::{Descriptor, Limit, METHOD, OK, OVER_LIMIT, Request, Response, descriptor, framed, request};
 use super::{deciding, deciding_with, in_memory_and_on_redis};
-use crate::support::{Call, assert_mentions, budget};
+use crate::support::{Call, Upstream, assert_mentions, budget};
 
 fn user(name: &str) -> Descriptor {
     descriptor(&[("user", name)])
@@ -131,4 +131,71 @@ async fn health_needs_no_token_and_decisions_do() {
     assert_eq!(open(check, framed(&"other".to_owned())).await.number("grpc-status"), 5);
     assert_eq!(open("POST /other.Service/Call", framed(&())).await.number("grpc-status"), 12);
     assert_eq!(open(METHOD, framed(&request([user("ada")]))).await.number("grpc-status"), 16);
+}
+
+const PRIVATE: &str = "[[route]]\nmatch = \"/private\"\nauth = \"required\"\n";
+
+#[tokio::test]
+async fn keys_are_read_in_any_case_and_as_pseudo_headers() {
+    let gateway =
+        deciding(&(budget("pages", 9, "match = \"POST /page\"\nhosts = \"a.example\"") + PRIVATE)).await;
+    let ask =
+        async |descriptors: &[Descriptor]| gateway.should_rate_limit(request(descriptors)).await.answer();
+    let spellings =
+        [["PATH", "METHOD", "HOST"], ["Path", "Method", "Host"], [":path", ":method", ":authority"]];
+    for ([path, method, host], left) in spellings.into_iter().zip([8, 7, 6]) {
+        ask(&[descriptor(&[(path, "/private")])]).await.assert_problem(401, "unauthorized");
+        let page = |name| descriptor(&[(path, "/page"), (method, "POST"), (host, name)]);
+        assert_eq!(ask(&[page("a.example")]).await.remaining("pages"), left);
+        assert_eq!(ask(&[page("b.example")]).await.budgets(), ["default"]);
+    }
+    // A label under the same key, as in Istio's guide, is no second request.
+    let labelled =
+        [descriptor(&[("PATH", "/other"), ("USER", "ada")]), descriptor(&[("PATH", "api"), ("user", "ada")])];
+    assert_eq!(ask(&labelled).await.remaining("default"), 1199);
+    assert_eq!(gateway.left("ada", "default").await, 1199);
+}
+
+#[tokio::test]
+async fn a_call_that_lacks_what_auth_depends_on_is_refused_and_logged() {
+    let writes = "[[route]]\nmatch = \"DELETE /things\"\nscopes = [\"write\"]\n";
+    let gateway = deciding(&(budget("tokens", 9, "match = []") + PRIVATE + writes)).await;
+    let ask = async |one: Descriptor| gateway.should_rate_limit(request([one])).await.answer();
+    for entry in
+        [("remote_address", "192.0.2.1"), ("url", "/private"), ("path", "label"), ("path", "/things")]
+    {
+        ask(descriptor(&[entry])).await.assert_problem(500, "internal_error");
+    }
+    gateway.logged("no `path` or `budget`").await;
+    gateway.logged("no `method`").await;
+    for whole in [descriptor(&[("path", "/open")]), descriptor(&[("budget", "tokens")]), user("ada").hits(-1)]
+    {
+        ask(whole).await.assert_status(200);
+    }
+    gateway.ask("GET /v1/auth/envoy").caller("192.0.2.1").await.assert_problem(500, "internal_error");
+    gateway.logged("path_prefix").await;
+}
+
+#[tokio::test]
+async fn a_call_with_no_path_passes_a_policy_that_only_counts_by_paths_but_is_logged() {
+    let gateway = deciding(&budget("pages", 9, "match = \"/page\"")).await;
+    assert_eq!(gateway.should_rate_limit(request([user("ada")])).await.code, OK);
+    gateway.logged("budgets with `match` do not count it").await;
+}
+
+#[tokio::test]
+async fn envoy_is_told_which_credentials_to_keep_from_the_api() {
+    let application = Upstream::new().await;
+    let gateway =
+        deciding(&format!("[identity.verify]\nurl = \"{}\"\ncookies = \"session\"", application.url())).await;
+    let key = gateway.key("ada").await;
+    for (cookies, removed, kept) in
+        [("a=1; session=x", "x-api-key", Some("a=1")), ("session=x", "x-api-key,cookie", None)]
+    {
+        let sent = descriptor(&[("x-api-key", &key.secret), ("cookie", cookies)]);
+        let response = gateway.should_rate_limit(request([sent])).await;
+        let told =
+            |name| response.for_upstream.iter().find(|pair| pair.key == name).map(|pair| pair.value.as_str());
+        assert_eq!([told("quotagate-remove"), told("quotagate-cookie")], [Some(removed), kept]);
+    }
 }
