@@ -24,6 +24,7 @@
 
 mod address;
 mod answer;
+mod client;
 mod counting;
 mod matching;
 mod plan;
@@ -36,6 +37,7 @@ mod usage;
 
 pub use address::{FORWARDED_FOR, Origin, TrustedProxies};
 pub use answer::{Backend, Problem, Verdict};
+pub use client::{client_address, client_network};
 pub use counting::{Algorithm, Calendar, Counters, CountersUsage, Ledger};
 pub use matching::{Facts, Matched, outline, same_field_name};
 pub use plan::{Caller, Claim, Mode, Party, Plan};

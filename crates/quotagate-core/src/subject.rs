@@ -8,6 +8,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use sha2::{Digest, Sha256};
 
+use crate::client::client_network;
+
 #[derive(Clone, Copy)]
 #[repr(u8)]
 pub(crate) enum Part {
@@ -42,13 +44,11 @@ impl Part {
 /// Writes an address; an IPv6 one stands for its network. Requests with no address share one subject.
 #[inline]
 pub(crate) fn write_address(address: Option<IpAddr>, ipv6_prefix: u8, out: &mut Vec<u8>) {
-    match address.map(|address| address.to_canonical()) {
+    match address.map(|address| client_network(address, ipv6_prefix)) {
         None => Part::Address.write(&[], out),
-        Some(IpAddr::V4(address)) => Part::Address.write(&address.octets(), out),
-        Some(IpAddr::V6(address)) => {
-            let host_bits = u128::MAX.checked_shr(ipv6_prefix.into()).unwrap_or(0);
-            let network = (address.to_bits() & !host_bits).to_be_bytes();
-            Part::Address.write(&network[..if ipv6_prefix <= 64 { 8 } else { 16 }], out);
+        Some((IpAddr::V4(address), _)) => Part::Address.write(&address.octets(), out),
+        Some((IpAddr::V6(network), length)) => {
+            Part::Address.write(&network.octets()[..if length <= 64 { 8 } else { 16 }], out);
         }
     }
 }

@@ -62,15 +62,17 @@ pub enum Whose<'a> {
 
 impl Policy {
     /// A plan that reads every counter that a party can meet, and spends nothing. Counters that need an
-    /// address or an item are left out unless one is given.
+    /// address or an item are left out unless one is given. So are budgets that exclude the given address.
     pub fn usage_plan(&self, party: Party, address: Option<IpAddr>, item: Option<&str>) -> Plan {
         let mut matched = self.meet_every_budget(address, item);
         let named = &self.budgets[..self.default_budget() as usize];
-        let has_default =
-            party.caller().is_none() || !named.iter().any(|budget| budget.covers_all_of(Who::SignedIn));
+        let has_default = party.caller().is_none()
+            || !named.iter().any(|budget| budget.covers_all_from(Who::SignedIn, address));
         matched.hits.to_mut().retain(|hit| {
-            let per = self.budgets[hit.budget as usize].per.for_caller(party.caller());
+            let budget = &self.budgets[hit.budget as usize];
+            let per = budget.per.for_caller(party.caller());
             (has_default || hit.budget != self.default_budget())
+                && budget.scope.conditions.allow_address(address)
                 && (address.is_some() || !per.intersects(Per::ADDRESS))
                 && (item.is_some() || !per.intersects(Per::ITEM))
         });

@@ -8,6 +8,7 @@ use jiff::civil::DateTime;
 use jiff::tz::Offset;
 
 use super::Facts;
+use crate::client::client_address;
 use crate::time::{Micros, SECOND};
 
 #[derive(Clone, Debug, Default)]
@@ -36,18 +37,23 @@ impl Conditions {
     }
 
     fn are_met(&self, facts: &Facts) -> bool {
-        let within = |networks: &[IpNet], address: IpAddr| {
-            let before = &networks[..networks.partition_point(|network| network.network() <= address)];
-            before.last().is_some_and(|network| network.contains(&address))
-        };
-        // A request of unknown origin escapes no budget.
-        let from_there = facts.address.map(|address| address.to_canonical()).is_none_or(|address| {
-            (self.addresses.is_empty() || within(&self.addresses, address))
-                && !within(&self.except_addresses, address)
-        });
-        from_there
+        self.allow_address(facts.address)
             && (self.allow_host(facts.host) || facts.host.is_empty() || self.allow_forwarded_host(facts))
             && self.query_span.as_ref().is_none_or(|span| span.is_long(facts))
+    }
+
+    /// A request of unknown origin escapes no budget.
+    pub(crate) fn allow_address(&self, address: Option<IpAddr>) -> bool {
+        let Some(address) = address else { return true };
+        // A list may name the IPv4 client, or the prefix of the translator or tunnel that it came through.
+        let forms = [address.to_canonical(), client_address(address)];
+        let within = |networks: &[IpNet]| {
+            forms.iter().any(|address| {
+                let before = &networks[..networks.partition_point(|network| network.network() <= *address)];
+                before.last().is_some_and(|network| network.contains(address))
+            })
+        };
+        (self.addresses.is_empty() || within(&self.addresses)) && !within(&self.except_addresses)
     }
 
     pub(super) fn allow_host(&self, authority: &str) -> bool {

@@ -1,5 +1,6 @@
 //! A `[budget.NAME]`.
 
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -196,8 +197,21 @@ impl Budget {
 
     /// Whether it covers every request of such callers, so that they never meet the default budget.
     pub fn covers_all_of(&self, callers: Who) -> bool {
+        self.covers_all_from(callers, None)
+    }
+
+    /// The same for their requests from one address, or with `None` from all.
+    pub(crate) fn covers_all_from(&self, callers: Who, address: Option<IpAddr>) -> bool {
         let Scope { patterns, except, conditions } = &self.scope;
-        let is_everywhere = patterns.is_none() && except.is_empty() && conditions.is_empty();
+        let always_hold = match address {
+            Some(_) => {
+                conditions.hosts.is_empty()
+                    && conditions.query_span.is_none()
+                    && conditions.allow_address(address)
+            }
+            None => conditions.is_empty(),
+        };
+        let is_everywhere = patterns.is_none() && except.is_empty() && always_hold;
         self.covers() && is_everywhere && self.who.is_none_or(|who| who == callers)
     }
 

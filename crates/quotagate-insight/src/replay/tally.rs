@@ -1,12 +1,12 @@
 //! Adding up verdicts by budget, caller and time.
 
 use std::cmp::Reverse;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 
 use foldhash::fast::RandomState;
 use hashbrown::HashMap;
 use jiff::Timestamp;
-use quotagate_core::{Budget, Micros, Plan, Policy, SECOND, WhenSpent, Who};
+use quotagate_core::{Budget, Micros, Plan, Policy, SECOND, WhenSpent, Who, client_network};
 
 use super::census::{Census, Counts};
 use super::event::{Event, Source};
@@ -131,7 +131,7 @@ impl Tally {
 
     #[inline]
     fn network_of(&self, event: &Event) -> Option<IpAddr> {
-        event.address.map(|address| network(address, self.ipv6_prefix))
+        event.address.map(|address| client_network(address, self.ipv6_prefix).0)
     }
 
     pub(super) fn report(
@@ -205,7 +205,7 @@ impl Tally {
         let name = |address: &Option<IpAddr>| match address {
             None => "unknown".to_owned(),
             Some(IpAddr::V4(address)) => address.to_string(),
-            Some(IpAddr::V6(network)) => format!("{network}/{}", self.ipv6_prefix),
+            Some(network) => format!("{network}/{}", client_network(*network, self.ipv6_prefix).1),
         };
         let users =
             self.users.iter().map(|(user, tally)| row("user", user.clone(), counts.users[user], tally));
@@ -213,12 +213,6 @@ impl Tally {
             .map(|(address, tally)| row("address", name(address), counts.addresses[address], tally));
         users.chain(addresses).collect()
     }
-}
-
-#[inline]
-fn network(address: IpAddr, ipv6_prefix: u8) -> IpAddr {
-    let IpAddr::V6(address) = address else { return address };
-    Ipv6Addr::from_bits(address.to_bits() & !u128::MAX.unbounded_shr(ipv6_prefix.into())).into()
 }
 
 fn timestamp(time: Micros) -> Timestamp {

@@ -126,7 +126,7 @@ impl Visit<'_> {
             method: text.get(..*method_end).unwrap_or_default(),
             path: text.get(*method_end..*path_end).unwrap_or_default(),
             status,
-            address: self.origin.address,
+            address: self.origin.address.map(quotagate_core::client_address),
             user: self.caller().map(|caller| caller.user()),
             key: self.caller().and_then(|caller| caller.key()),
             item: text.get(*path_end..),

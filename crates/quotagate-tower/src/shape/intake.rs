@@ -8,6 +8,7 @@ use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
 use http_body::Body;
 use quotagate_core::{
     Budget, Caller as _, Mode, Party, Plan, Pointer, Policy, Problem, Shaping, Verdict, WhenSpent,
+    client_network,
 };
 
 use super::idempotency::Turn;
@@ -134,7 +135,10 @@ impl Visit<'_> {
         let mut examined = Examined { uncounted: may_have_rows.into(), ..Examined::default() };
         let sender = match &self.caller {
             Some(caller) => Sender::User(caller.user().to_owned()),
-            None => Sender::Address(self.origin.address),
+            None => {
+                let network = |address| client_network(address, policy.ipv6_prefix()).0;
+                Sender::Address(self.origin.address.map(network))
+            }
         };
         let mut buffer = room.buffer(sender, request.body(), room.limits.body);
         if asked.is_none() && binding.is_empty() {

@@ -6,6 +6,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{BoxError, Json};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http::header::CONTENT_TYPE;
+use quotagate_core::client_address;
 use quotagate_db::{AuditFilter, Format, Page, Paging, Record, RecordWriter};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -61,6 +62,11 @@ impl Admin {
     }
 }
 
+/// Records hold the client that an address stands for.
+fn by_client(filter: AuditFilter) -> AuditFilter {
+    AuditFilter { address: filter.address.map(client_address), ..filter }
+}
+
 /// Search the audit log
 #[utoipa::path(get, path = "/v1/audit", params(AuditFilter, Paging),
     responses((status = 200, description = "Newest first", body = Page<Record>)))]
@@ -69,7 +75,7 @@ pub(super) async fn search_audit(
     Query(filter, paging): Query<AuditFilter, Paging>,
 ) -> Result<Json<Page<Record>>> {
     admin.catch_up().await;
-    Ok(Json(admin.storage.audit.search(&filter, &paging).await?))
+    Ok(Json(admin.storage.audit.search(&by_client(filter), &paging).await?))
 }
 
 /// Export the audit log
@@ -82,7 +88,7 @@ pub(super) async fn export_audit(
     admin: State,
     Query(filter, export): Query<AuditFilter, Export>,
 ) -> Result<Response> {
-    admin.export_audit(&filter, export.format.unwrap_or_default()).await
+    admin.export_audit(&by_client(filter), export.format.unwrap_or_default()).await
 }
 
 /// Follow the audit log
@@ -94,7 +100,7 @@ pub(super) async fn follow_audit(
     admin: State,
     Query(filter, follow): Query<AuditFilter, Follow>,
 ) -> Result<Json<Arrivals>> {
-    let mut follower = admin.storage.audit.follow(&filter, follow.position).await?;
+    let mut follower = admin.storage.audit.follow(&by_client(filter), follow.position).await?;
     let items = follower.poll().await?;
     Ok(Json(Arrivals { items, position: follower.position() }))
 }

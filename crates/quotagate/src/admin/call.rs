@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use http::{Method, Request, StatusCode};
 use jiff::Timestamp;
+use quotagate_core::client_address;
 use quotagate_db::{Entry, Event};
 
 #[derive(Clone)]
@@ -36,7 +37,7 @@ impl Call {
             method: self.method.as_str(),
             path: &self.path,
             status: status.as_u16(),
-            address: self.address,
+            address: self.address.map(client_address),
             duration_us: Timestamp::now().duration_since(self.time).as_micros().try_into().unwrap_or(0),
             ..Entry::default()
         }

@@ -4,6 +4,7 @@ use askama::Template;
 use axum::response::{IntoResponse, Response};
 use http::header::CONTENT_DISPOSITION;
 use jiff::Timestamp;
+use quotagate_core::client_address;
 use quotagate_core::{Policy, WhenSpent};
 use quotagate_db::{AuditFilter, Format, Kind, Page, Record};
 
@@ -76,7 +77,10 @@ fn filter(visit: &Visit<'_>) -> Result<AuditFilter> {
     Ok(AuditFilter {
         user: visit.chosen_user(),
         key: fields.text("key"),
-        address: fields.parsed("address", "an IP address")?.filter(|_| visit.is_operator()),
+        address: fields
+            .parsed("address", "an IP address")?
+            .filter(|_| visit.is_operator())
+            .map(client_address),
         item: fields.text("item"),
         status: fields.parsed("status", "a number such as 429")?,
         request_id: fields.text("request_id"),

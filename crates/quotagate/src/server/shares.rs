@@ -2,17 +2,17 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use quotagate_core::TrustedProxies;
+use quotagate_core::{TrustedProxies, client_network};
 use quotagate_limiter::warn_rarely;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 /// One subscriber commonly has a whole /56.
-const IPV6_NETWORK: u128 = u128::MAX << (128 - 56);
+const IPV6_PREFIX: u8 = 56;
 
 /// The open connections of each address.
 pub(super) struct Shares {
@@ -42,10 +42,7 @@ impl Shares {
         if (self.spares_loopback && peer.is_loopback()) || self.proxies.trusts_peer(peer) {
             return Some(Place { _among_all: among_all, share: None });
         }
-        let network = match peer {
-            IpAddr::V4(_) => peer,
-            IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() & IPV6_NETWORK).into(),
-        };
+        let (network, _) = client_network(peer, IPV6_PREFIX);
         let mut open = self.open.lock();
         let count = open.entry(network).or_default();
         if *count >= self.share {
@@ -92,6 +89,9 @@ mod tests {
         assert_eq!(granted(["2001:db8::1", "2001:db8:0:1::2", "2001:db8:0:ff::3"]), 2);
         assert_eq!(granted(["2001:db8::1", "2001:db8::1", "2001:db8:0:100::1"]), 3);
         assert_eq!([granted(["127.0.0.1"; 3]), granted(["::1"; 3]), granted(["10.1.1.1"; 3])], [3; 3]);
+        assert_eq!(granted(["192.0.2.1", "64:ff9b::192.0.2.1", "2002:c000:201:ff00::1"]), 2);
+        assert_eq!(granted(["64:ff9b::192.0.2.1", "64:ff9b::192.0.2.2", "64:ff9b::192.0.2.3"]), 3);
+        assert_eq!([granted(["64:ff9b::10.1.1.1"; 3]), granted(["::127.0.0.1"; 3])], [2; 2]);
         assert!(shares.open.lock().is_empty());
     }
 }

@@ -50,6 +50,88 @@ async fn ipv6_addresses_share_a_counter_by_prefix() {
     assert_counters("ipv6_prefix = 64", "1", &by_64).await;
 }
 
+/// Each stands for 203.0.113.1.
+const EMBEDDED: [&str; 9] = [
+    "64:ff9b::cb00:7101",
+    "64:ff9b:1::cb00:7101",
+    "64:ff9b:1:fffe::cb00:7101",
+    "::cb00:7101",
+    "::ffff:0:cb00:7101",
+    "2002:cb00:7101::1",
+    "2002:cb00:7101:ff00::2",
+    "2001:0:c000:201:8000:63bf:34ff:8efe",
+    "2001:0:c633:6401:0:1234:34ff:8efe",
+];
+
+#[tokio::test]
+async fn an_ipv6_address_that_stands_for_an_ipv4_client_counts_as_that_client() {
+    let first = [&["203.0.113.1"][..], &EMBEDDED].concat();
+    let second = ["64:ff9b::c633:6402", "198.51.100.2", "2001:0:c000:201:8000:63bf:39cc:9bfd"];
+    // Two clients each under a local prefix of 64 and of 48 bits, and private ones that are not ours.
+    let apart = [
+        "64:ff9b:1:0:cb:71:100:0",
+        "64:ff9b:1:0:cb:71:200:0",
+        "64:ff9b:1:cb00:71:100::",
+        "64:ff9b:1:cb00:71:200::",
+        "10.0.0.1",
+        "64:ff9b::10.0.0.1",
+        "64:ff9b::10.0.0.2",
+        "2002:a00:1::1",
+        "::1",
+    ];
+    let mut groups = vec![&first[..], &second];
+    groups.extend(apart.chunks(1));
+    for top_keys in ["", "ipv6_prefix = 128"] {
+        assert_counters(top_keys, "1", &groups).await;
+    }
+}
+
+#[tokio::test]
+async fn an_embedded_client_is_matched_reset_and_searched_in_any_form() {
+    let policy = budget("listed", 100, "addresses = [\"203.0.113.0/24\"]")
+        + &budget("outside", 100, "except_addresses = [\"private\", \"loopback\", \"203.0.113.1\"]")
+        + &budget("tunnels", 100, "addresses = [\"2002::/16\"]");
+    let (gateway, _upstream) = serve_behind_proxy(&policy).await;
+    for address in EMBEDDED {
+        let expected = if address.starts_with("2002") { &["listed", "tunnels"][..] } else { &["listed"] };
+        assert_eq!(gateway.get("/").caller(address).await.budgets(), expected, "{address}");
+    }
+    for address in ["64:ff9b::10.0.0.1", "::127.0.0.1", "2001:0:c000:201::f5ff:fffe"] {
+        assert_eq!(gateway.get("/").caller(address).await.budgets(), ["outside"], "{address}");
+    }
+    for address in ["203.0.113.1", EMBEDDED[0]] {
+        assert_eq!(gateway.records(&["--address", address]).await.len(), EMBEDDED.len(), "{address}");
+    }
+    gateway.cli(&["reset", "--address", EMBEDDED[7]]).await;
+    assert_eq!(gateway.get("/").caller(EMBEDDED[0]).await.remaining("listed"), 99);
+}
+
+#[tokio::test]
+async fn an_embedded_address_is_no_trusted_proxy() {
+    let forged = EMBEDDED.map(|address| format!("198.51.100.2, {address}"));
+    let client: Vec<&str> = forged.iter().map(String::as_str).chain(["203.0.113.1"]).collect();
+    assert_counters("", "loopback,203.0.113.1", &[&client, &["198.51.100.2, 203.0.113.1"]]).await;
+}
+
+#[tokio::test]
+async fn an_ipv6_network_has_one_share_of_the_memory_for_bodies() {
+    let policy = "[[route]]\nmatch = \"POST /\"\nidempotency = true";
+    let flags = ["--trust-proxy", "1", "--max-body", "1MiB", "--body-memory", "4MiB"];
+    let (gateway, _upstream) = Setup::new(policy).flags(&flags).serve().await;
+    let post = |address: &str| {
+        let body = full(vec![b'x'; 1 << 20]);
+        gateway.post("/").caller(address).header("idempotency-key", address).body(body)
+    };
+    // The first body stays in memory, since its end never comes. It may lose the race for the share.
+    let head = "host: api\r\nx-forwarded-for: 2001:db8::1\r\nidempotency-key: k\r\ncontent-length: 1048576";
+    let _stalled = poll("the network's share to be taken", async || {
+        let stalled = gateway.raw(&format!("POST / HTTP/1.1\r\n{head}\r\n\r\nstart")).await;
+        (post("2001:db8::2").await.status == 503).then_some(stalled)
+    })
+    .await;
+    post("2001:db8:1::1").await.assert_status(200);
+}
+
 #[tokio::test]
 async fn several_forwarded_lines_are_one_list() {
     let (gateway, _upstream) = serve_behind_proxy(&budget("api", 1, "")).await;

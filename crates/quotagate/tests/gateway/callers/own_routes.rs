@@ -82,3 +82,22 @@ async fn a_page_on_an_allowed_origin_may_call_them() {
         assert_eq!(granted, [origin, "DELETE", "x-api-key"].map(|value| allowed.then_some(value)));
     }
 }
+
+#[tokio::test]
+async fn usage_leaves_out_budgets_that_exclude_the_address() {
+    let policy = budget("partner", 9, "addresses = [\"192.0.2.0/24\"]")
+        + &budget("public", 9, "match = \"/a\"\nexcept_addresses = [\"192.0.2.0/24\"]");
+    let (gateway, _upstream) = serve_behind_proxy(&policy).await;
+    let key = gateway.key("ada").await;
+    let names = |list: &serde_json::Value| -> Vec<_> {
+        list.as_array().unwrap().iter().map(|one| one["budget"].clone()).collect()
+    };
+    for (address, expected) in [("192.0.2.1", &["partner"][..]), ("198.51.100.1", &["public", "default"])] {
+        let own = gateway.get("/_quotagate/usage").caller(address).bearer(&key.secret).await.json();
+        assert_eq!(names(&own["budgets"]), expected);
+        let admins = gateway.admin(&format!("GET /v1/usage?user=ada&address={address}")).await.json();
+        assert_eq!(names(&admins["counters"]), expected);
+    }
+    let anywhere = gateway.admin("GET /v1/usage?user=ada").await.json();
+    assert_eq!(names(&anywhere["counters"]), ["partner", "public", "default"]);
+}
