@@ -10,7 +10,7 @@ use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
 use quotagate_core::{Policy, TrustedProxies};
 use quotagate_limiter::{Limiter, Settings};
-use quotagate_tower::{Gate, ShapeLimits};
+use quotagate_tower::{Admission, Gate, ShapeLimits};
 
 const FIELDS: [&str; 6] = ["host", "x-forwarded-host", "accept-language", "cookie", "x-tenant", "x-nonce"];
 
@@ -42,7 +42,7 @@ fn told<B>(request: &Request<B>) -> String {
 async fn send(gate: &Gate, line: &str) -> Option<bool> {
     let request = request(line)?;
     let expected = told(&request);
-    let upstream = |request: Request<Full<Bytes>>, _| {
+    let upstream = |request: Request<Full<Bytes>>, _: Admission| {
         let answer = Response::builder().header("vary", "accept-language");
         std::future::ready(Ok(answer.body(Full::<Bytes>::from(told(&request))).unwrap()))
     };
