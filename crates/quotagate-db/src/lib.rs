@@ -29,6 +29,7 @@ mod migrate;
 mod page;
 mod session;
 mod sign_in;
+mod time;
 
 #[cfg(fuzzing)]
 pub use audit::fuzzing;
@@ -47,3 +48,4 @@ pub use idempotency::{
     StoredResponse, Ticket,
 };
 pub use page::{Page, Paging};
+pub use time::serialize_time;

@@ -13,6 +13,7 @@ const TIME_LABELS: usize = 6;
 #[derive(Debug, Serialize)]
 pub struct Timeline {
     /// When the first step starts.
+    #[serde(serialize_with = "crate::words::serialize_time")]
     pub start: Timestamp,
     /// The length of a step.
     pub step_seconds: i64,

@@ -15,6 +15,11 @@ pub fn number(value: u64) -> String {
     groups.join(",")
 }
 
+/// `2027-01-31T09:00:58.200Z`, as in audit records. With a fixed number of decimals, times sort as text.
+pub(crate) fn serialize_time<S: serde::Serializer>(time: &jiff::Timestamp, out: S) -> Result<S::Ok, S::Error> {
+    out.collect_str(&format_args!("{time:.3}"))
+}
+
 /// `1 row`, `1,200 rows`
 pub fn counted(value: u64, noun: &str) -> String {
     format!("{} {noun}{}", number(value), if value == 1 { "" } else { "s" })

@@ -79,6 +79,7 @@ pub enum Kind {
 pub struct Record {
     /// When the request arrived.
     #[schema(value_type = String, format = DateTime)]
+    #[serde(serialize_with = "crate::serialize_time")]
     pub time: Timestamp,
     /// What it is about.
     pub kind: Kind,

@@ -25,15 +25,19 @@ pub struct Key {
     pub limit: Option<u64>,
     /// When it was made.
     #[schema(value_type = String, format = DateTime)]
+    #[serde(serialize_with = "crate::serialize_time")]
     pub created_at: Timestamp,
     /// When it stops working.
     #[schema(value_type = Option<String>, format = DateTime)]
+    #[serde(serialize_with = "crate::time::serialize_optional_time")]
     pub expires_at: Option<Timestamp>,
     /// When it was revoked.
     #[schema(value_type = Option<String>, format = DateTime)]
+    #[serde(serialize_with = "crate::time::serialize_optional_time")]
     pub revoked_at: Option<Timestamp>,
     /// When the secret from before the last rotation stops working.
     #[schema(value_type = Option<String>, format = DateTime)]
+    #[serde(serialize_with = "crate::time::serialize_optional_time")]
     pub old_secret_expires_at: Option<Timestamp>,
 }
 

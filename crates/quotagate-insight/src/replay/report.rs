@@ -24,7 +24,9 @@ pub struct Report {
     pub skipped_lines: u64,
     pub(super) skipped: Vec<Skipped>,
     pub(super) lost_records: u64,
+    #[serde(serialize_with = "crate::words::serialize_time")]
     pub(super) from: Timestamp,
+    #[serde(serialize_with = "crate::words::serialize_time")]
     pub(super) to: Timestamp,
     pub(super) budgets: Vec<BudgetRow>,
     /// Every caller who is refused, the most refused first.

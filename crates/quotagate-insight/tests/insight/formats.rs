@@ -37,7 +37,7 @@ fn every_format_gives_the_same_request() {
         [&report["requests"], &report["refused"], &report["callers"], &report["lost_records"]],
         [8, 7, 1, 7]
     );
-    assert_eq!([&report["from"], &report["to"]], ["2026-03-04T10:00:00Z"; 2]);
+    assert_eq!([&report["from"], &report["to"]], ["2026-03-04T10:00:00.000Z"; 2]);
 }
 
 #[test]

@@ -44,6 +44,7 @@ pub(crate) struct NewConsoleLink {
 pub(crate) struct Link {
     pub(crate) url: String,
     #[schema(value_type = String, format = DateTime)]
+    #[serde(serialize_with = "quotagate_db::serialize_time")]
     expires_at: Timestamp,
 }
 

@@ -34,6 +34,7 @@ mod shutdown;
 mod storage;
 mod store_outages;
 mod streaming;
+mod times;
 mod tls;
 mod unsent;
 mod upgrades;
