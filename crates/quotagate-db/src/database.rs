@@ -1,6 +1,6 @@
 //! Opening the database, and lending its connections.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -79,6 +79,11 @@ impl Database {
         self.0.pools.reads.close().await;
         self.0.pools.writes.close().await;
         self.0.folder.release();
+    }
+
+    /// The path of a file in the data folder.
+    pub(crate) fn file(&self, name: &str) -> PathBuf {
+        self.0.folder.file(name)
     }
 
     /// A connection for single queries.

@@ -1,6 +1,6 @@
 //! What can go wrong, sorted by whose fault it is.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// The result of a database call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -65,9 +65,26 @@ pub enum Error {
         /// The latest version that this release knows.
         known: i64,
     },
+    /// A newer release has left a file that this one cannot read.
+    #[error("{} is from a newer release of Quotagate; upgrade this gateway", .0.display())]
+    NewerFile(PathBuf),
+    /// The gateway is stopping with something that the database has not taken.
+    #[error("{what} {}, because {cause}", fate(kept_in.as_deref()))]
+    NotStored {
+        /// What it is, in the plural.
+        what: String,
+        /// The file from which the next start stores it. Without one it is lost.
+        kept_in: Option<PathBuf>,
+        /// Why the database did not take it.
+        cause: Box<Error>,
+    },
     /// Any other fault, such as a refused sign-in or damaged data. Trying again is unlikely to help.
     #[error("the database failed: {0}")]
     Failed(String),
+}
+
+fn fate(kept_in: Option<&Path>) -> String {
+    kept_in.map_or("are lost".into(), |file| format!("wait in {} for the next start", file.display()))
 }
 
 impl Error {

@@ -25,6 +25,10 @@ impl Folder {
         }
     }
 
+    pub(crate) fn file(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
     /// Makes SQLite's file, whose permissions SQLite then gives to its journal.
     pub(crate) fn sqlite_file(&self) -> Result<PathBuf> {
         let file = self.path.join("quotagate.db");
@@ -44,7 +48,7 @@ impl Drop for Folder {
     }
 }
 
-fn unusable(path: &Path, cause: io::Error) -> Error {
+pub(crate) fn unusable(path: &Path, cause: io::Error) -> Error {
     Error::Folder { path: path.into(), cause }
 }
 
@@ -68,7 +72,7 @@ fn private_folder(path: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn private_file(path: &Path) -> io::Result<File> {
+pub(crate) fn private_file(path: &Path) -> io::Result<File> {
     let mut options = OpenOptions::new();
     #[cfg(unix)]
     options.mode(0o600);

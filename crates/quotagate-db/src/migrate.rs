@@ -23,6 +23,7 @@ const MIGRATIONS: &[Migration] = &[
         postgres_tuning: include_str!("../migrations/3.postgres.sql"),
     },
     Migration { statements: include_str!("../migrations/4.sql"), postgres_tuning: "" },
+    Migration { statements: include_str!("../migrations/5.sql"), postgres_tuning: "" },
 ];
 
 /// The bytes of "quotagat".

@@ -2,6 +2,7 @@
 
 use super::bloom;
 use super::lane::Lane;
+use super::owner::{Owner, Owners};
 use super::row::Row;
 use crate::{Error, Result};
 
@@ -9,10 +10,13 @@ use crate::{Error, Result};
 const VERSION: u8 = 1;
 /// A search decompresses a whole block for one record, and every block costs two rows.
 pub(super) const FULL_BYTES: usize = 96 * 1024;
+/// A smaller block is merged with its neighbours.
+pub(super) const SMALL_BYTES: usize = FULL_BYTES / 3;
 const MAX_BYTES: usize = 2 * FULL_BYTES;
 
 pub(super) struct Block {
     pub(super) lane: Lane,
+    pub(super) owner: Owner,
     pub(super) records: i64,
     pub(super) first_time: i64,
     pub(super) last_time: i64,
@@ -22,14 +26,17 @@ pub(super) struct Block {
 }
 
 impl Block {
-    /// Cuts rows into blocks of even size, so that a busy lane leaves no small one to merge.
-    pub(super) fn cut(lane: Lane, mut rows: &[u8], blocks: &mut Vec<Self>) {
-        let size = rows.len().div_ceil(rows.len().div_ceil(FULL_BYTES).max(1));
-        blocks.extend(std::iter::from_fn(|| Self::take(lane, &mut rows, size)));
+    /// Cuts each owner's rows into blocks of even size, so that a busy lane leaves no small one to merge.
+    pub(super) fn cut(lane: Lane, rows: &[u8], blocks: &mut Vec<Self>) {
+        for (owner, rows) in Owners::find(rows, lane.owner()).split(rows) {
+            let size = rows.len().div_ceil(rows.len().div_ceil(FULL_BYTES).max(1));
+            let mut rest = &*rows;
+            blocks.extend(std::iter::from_fn(|| Self::take(lane, owner, &mut rest, size)));
+        }
     }
 
     /// Takes rows off the front until they fill `size` bytes.
-    pub(super) fn take(lane: Lane, rows: &mut &[u8], size: usize) -> Option<Self> {
+    pub(super) fn take(lane: Lane, owner: Owner, rows: &mut &[u8], size: usize) -> Option<Self> {
         let all = *rows;
         Row::take(&mut { all })?;
         let mut bloom = bloom::Builder::new();
@@ -44,7 +51,16 @@ impl Block {
         }
         let raw = &all[..all.len() - rows.len()];
         let data = [&[VERSION], lz4_flex::block::compress_prepend_size(raw).as_slice()].concat();
-        Some(Self { lane, records, first_time, last_time, raw_bytes: raw.len(), bloom: bloom.finish(), data })
+        Some(Self {
+            lane,
+            owner,
+            records,
+            first_time,
+            last_time,
+            raw_bytes: raw.len(),
+            bloom: bloom.finish(),
+            data,
+        })
     }
 }
 
@@ -65,6 +81,10 @@ pub(super) fn unpack(id: i64, data: &[u8]) -> Result<Vec<u8>> {
 pub(super) mod serials {
     pub(in crate::audit) fn run(first: i64, count: i64) -> Vec<u8> {
         [&first.to_le_bytes()[..], &(count as u32).to_le_bytes()].concat()
+    }
+
+    pub(in crate::audit) fn runs(serials: &[i64]) -> Vec<u8> {
+        serials.chunk_by(|a, b| a + 1 == *b).flat_map(|next| run(next[0], next.len() as i64)).collect()
     }
 
     pub(in crate::audit) fn each(runs: &[u8]) -> impl Iterator<Item = i64> {

@@ -43,6 +43,11 @@ impl Term {
     }
 }
 
+/// SQL for the word of a block's filter that a term lies in. `parameter` holds the term's [`Term::word`].
+pub(super) fn word_sql(parameter: &str) -> String {
+    format!("substr(bloom, CAST({parameter} % (length(bloom) / 8) * 8 + 1 AS INTEGER), 8)")
+}
+
 pub(super) struct Builder {
     terms: Vec<Term>,
     /// Catches most repeats, which would only make the filter larger.

@@ -17,6 +17,5 @@ pub fn pack(entries: &[Entry<'_>]) -> Vec<Vec<u8>> {
 /// The records of a stored block.
 pub fn unpack(data: &[u8]) -> Result<Vec<Record>> {
     let rows = block::unpack(0, data)?;
-    let mut rest = &rows[..];
-    Ok(std::iter::from_fn(|| Row::take(&mut rest)).map(Row::to_record).collect())
+    Ok(Row::each(&rows).map(Row::to_record).collect())
 }

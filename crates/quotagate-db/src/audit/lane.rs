@@ -2,14 +2,16 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::owner::Owner;
 use super::{Entry, Event, row};
 
 /// Users are spread over this many parts, so that a search for one passes only that share of the blocks.
 const USER_PARTS: u64 = 16;
 /// Admin changes that concern no user, and gaps.
-const SYSTEM_PART: i64 = USER_PARTS as i64;
+pub(super) const SYSTEM_PART: i64 = USER_PARTS as i64;
 pub(super) const ANONYMOUS_PART: i64 = SYSTEM_PART + 1;
-pub(super) const LANES: usize = (ANONYMOUS_PART as usize + 1) * 2;
+pub(super) const LANES: usize = (ANONYMOUS_PART as usize + 1) * 4;
+pub(super) const CLASSES: usize = 3;
 
 /// A request is recorded when it ends, under the time when it began. Slow ones are kept apart, or they
 /// would stretch the time span of every block, and a search by time would have to open them all.
@@ -19,42 +21,59 @@ const SLOW_US: u64 = 1_000_000;
 pub(super) struct Lane {
     pub(super) part: i64,
     pub(super) slow: bool,
+    /// Admin records and gaps share no block with requests, since they are removed by age alone.
+    pub(super) admin: bool,
 }
 
-/// The two classes have room of their own, in the queue and in the database.
+/// Each class has room of its own in the queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Class {
     Users,
     Anonymous,
+    Admin,
 }
 
 impl Lane {
-    pub(super) const SYSTEM: Self = Self { part: SYSTEM_PART, slow: false };
+    pub(super) const SYSTEM: Self = Self { part: SYSTEM_PART, slow: false, admin: true };
 
     pub(super) fn of(entry: &Entry<'_>) -> Self {
-        let part = match (entry.user, entry.event) {
-            (Some(user), _) if !user.is_empty() => part_of_user(user),
-            (_, Event::Admin { .. }) => SYSTEM_PART,
-            (_, Event::Request | Event::Question { .. }) => ANONYMOUS_PART,
+        let admin = matches!(entry.event, Event::Admin { .. });
+        let part = match entry.user {
+            Some(user) if !user.is_empty() => part_of_user(user),
+            _ if admin => SYSTEM_PART,
+            _ => ANONYMOUS_PART,
         };
-        Self { part, slow: entry.duration_us > SLOW_US }
+        Self { part, slow: entry.duration_us > SLOW_US, admin }
+    }
+
+    pub(super) fn of_stored(part: i64, slow: i64, owner: Owner) -> Self {
+        Self { part, slow: slow == 1, admin: owner == Owner::ADMIN }
     }
 
     pub(super) fn all() -> impl Iterator<Item = Self> {
-        (0..=ANONYMOUS_PART).flat_map(|part| [false, true].map(|slow| Self { part, slow }))
+        (0..LANES as i64).map(|index| Self { part: index / 4, slow: index & 2 != 0, admin: index & 1 != 0 })
     }
 
     pub(super) fn index(self) -> usize {
-        self.part as usize * 2 + usize::from(self.slow)
+        self.part as usize * 4 + usize::from(self.slow) * 2 + usize::from(self.admin)
+    }
+
+    pub(super) fn class(self) -> Class {
+        match self.part {
+            _ if self.admin => Class::Admin,
+            ANONYMOUS_PART => Class::Anonymous,
+            _ => Class::Users,
+        }
+    }
+
+    /// The owner of its blocks, but for those of heavy callers.
+    pub(super) fn owner(self) -> Owner {
+        if self.admin { Owner::ADMIN } else { Owner::SHARED }
     }
 }
 
 impl Class {
-    pub(super) const BOTH: [Self; 2] = [Self::Users, Self::Anonymous];
-
-    pub(super) fn of(part: i64) -> Self {
-        if part == ANONYMOUS_PART { Self::Anonymous } else { Self::Users }
-    }
+    pub(super) const ALL: [Self; CLASSES] = [Self::Users, Self::Anonymous, Self::Admin];
 }
 
 pub(super) fn part_of_user(user: &str) -> i64 {

@@ -2,20 +2,27 @@
 //!
 //! A record is encoded (`row`) into a lane of the `queue`. Once a second the `writer` cuts each lane into
 //! compressed `block`s with a `bloom` filter each, and puts them in the `store`. A `scan` opens only the
-//! blocks whose lane, times and filter fit. `tidy` merges small blocks and removes old ones.
+//! blocks whose lane, times and filter fit. `tidy` merges small blocks and applies `retention`.
+//!
+//! A flood costs only its own sender's records: each caller has a `fair_share` of the queue, and a heavy one
+//! is the `owner` of its blocks. While the database fails, blocks are copied to the `spool`.
 
 mod block;
 mod bloom;
 mod export;
+mod fair_share;
 mod filter;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod lane;
+mod owner;
 mod queue;
 mod record;
+mod retention;
 mod row;
 mod scan;
 mod search;
+mod spool;
 mod store;
 mod tidy;
 mod writer;
@@ -45,10 +52,9 @@ const PARALLEL_SCANS: usize = 4;
 pub struct AuditSettings {
     /// Older records are removed; 90 days by default.
     pub max_age: Duration,
-    /// The most that the stored records take; 2 GiB by default. Users' records may fill three quarters of
-    /// it, and anonymous ones whatever they leave.
+    /// The most that the records of requests take; 2 GiB by default. The heaviest callers lose theirs first.
     pub max_bytes: u64,
-    /// How much may wait to be written, for users' and anonymous records each; 64 MiB by default.
+    /// How much may wait to be written, for users', anonymous and admin records each; 64 MiB by default.
     pub queue_bytes: usize,
 }
 
@@ -85,7 +91,7 @@ impl AuditLog {
         clock: impl Fn() -> Timestamp + Send + Sync + 'static,
     ) -> Result<Self> {
         let queue = Arc::new(queue::Queue::new(settings.queue_bytes));
-        let writer = Mutex::new(writer::Writer::new(Arc::clone(&queue))?);
+        let writer = Mutex::new(writer::Writer::new(Arc::clone(&queue), database.file("audit-spool"))?);
         let scans = Semaphore::new(PARALLEL_SCANS);
         let (clock, failing) = (Box::new(clock), AtomicBool::new(false));
         let shared = Arc::new(Shared { database, settings, clock, queue, writer, scans, failing });
@@ -124,13 +130,13 @@ impl AuditLog {
         self.shared.tidy().await
     }
 
-    /// Stops the background tasks and writes what is left. After an error it may be called again.
+    /// Stops the background tasks and writes what is left. The error says how many records were not
+    /// stored, and whether the next start will store them. After it, this may be called again.
     pub async fn close(&self) -> Result<()> {
         self.background.stop();
         let mut writer = self.shared.writer.lock().await;
-        writer.flush(&self.shared.database, (self.shared.clock)()).await.inspect_err(|error| {
-            tracing::error!(%error, records = writer.unwritten(), "the audit log closed with records unwritten");
-        })
+        let flushed = writer.flush(&self.shared.database, (self.shared.clock)()).await;
+        flushed.map_err(|cause| writer.not_stored(cause))
     }
 }
 

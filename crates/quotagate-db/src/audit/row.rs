@@ -141,6 +141,15 @@ fn shorten(text: &str) -> String {
     format!("{}...{hash:032x}", &text[..text.floor_char_boundary(MAX_FIELD - 35)])
 }
 
+/// Who is held to a share of the log.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Caller<'a> {
+    /// With all of their keys.
+    User(&'a [u8]),
+    /// An IPv4 address, or the /56 of an IPv6 address.
+    Network(&'a [u8]),
+}
+
 /// A view of one encoded record.
 #[derive(Clone, Copy)]
 pub(super) struct Row<'a> {
@@ -157,6 +166,28 @@ impl<'a> Row<'a> {
         let (body, rest) = rest.split_at_checked(total(&head[LENGTHS_AT..]) + path)?;
         *bytes = rest;
         Some(Self { head, body })
+    }
+
+    pub(super) fn each(mut bytes: &'a [u8]) -> impl Iterator<Item = Self> {
+        std::iter::from_fn(move || Self::take(&mut bytes))
+    }
+
+    /// Its length as bytes.
+    pub(super) fn size(self) -> usize {
+        HEAD + self.body.len()
+    }
+
+    pub(super) fn append_to(self, out: &mut Vec<u8>) {
+        out.extend_from_slice(self.head);
+        out.extend_from_slice(self.body);
+    }
+
+    #[inline]
+    pub(super) fn caller(self) -> Caller<'a> {
+        match (self.field(Field::User), self.field(Field::Address)) {
+            ([], address) => Caller::Network(address.get(..56 / 8).unwrap_or(address)),
+            (user, _) => Caller::User(user),
+        }
     }
 
     fn word(self, index: usize) -> u64 {

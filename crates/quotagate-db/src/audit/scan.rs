@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::Record;
 use super::block::{self, serials};
-use super::bloom::Term;
+use super::bloom::{Term, word_sql};
 use super::filter::Matcher;
 use super::row::Row;
 use crate::session::{Session, values};
@@ -115,12 +115,11 @@ impl Scan<'_> {
             (Some(_), Order::Newest) => "AND part = $5",
             (Some(_), _) => "AND part + 0 = $5",
         };
-        let word = |term| format!("substr(bloom, CAST({term} % (length(bloom) / 8) * 8 + 1 AS INTEGER), 8)");
         format!(
             "SELECT {bound}, id, {}, {} FROM audit_blocks WHERE {range} ($7, $8) {part} \
              ORDER BY {bound} {direction}, id {direction} LIMIT $9",
-            word("$1"),
-            word("$2"),
+            word_sql("$1"),
+            word_sql("$2"),
         )
     }
 

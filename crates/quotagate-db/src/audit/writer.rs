@@ -1,14 +1,17 @@
 //! Moving records from the queue to the database, exactly once.
 
+use std::collections::VecDeque;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use tokio::task::JoinHandle;
 
 use super::block::{Block, serials};
-use super::lane::{Class, Lane};
+use super::lane::{CLASSES, Class, Lane};
 use super::queue::Queue;
 use super::row;
+use super::spool::{BatchId, Spool};
 use super::store::{self, Numbered, SERIAL};
 use crate::session::values;
 use crate::{Database, Error, Result};
@@ -18,54 +21,120 @@ const WARN_EVERY_MS: u64 = 10_000;
 /// All progress is kept in fields, so a flush may be abandoned at any point and taken up by the next.
 pub(super) struct Writer {
     queue: Arc<Queue>,
-    id: i64,
-    /// How many batches are known to be stored.
-    written: i64,
-    sealing: Option<JoinHandle<Batch>>,
-    /// Sent again, unchanged, until the database confirms it.
-    sealed: Option<Batch>,
+    /// Of the newest batch.
+    last: BatchId,
+    sealing: Option<JoinHandle<Sealed>>,
+    /// What the database has not confirmed, oldest first.
+    batches: VecDeque<Batch>,
+    spool: Spool,
     lost_reported: u64,
     reported_at_ms: i64,
 }
 
-#[derive(Default)]
+/// The blocks that are stored in one transaction.
 struct Batch {
+    id: BatchId,
+    content: Sealed,
+    /// The database may have it, so it must be sent again unchanged.
+    was_sent: bool,
+    /// How many of its blocks the spool has.
+    spooled: usize,
+}
+
+#[derive(Default)]
+struct Sealed {
     blocks: Vec<Block>,
-    /// The room that it holds in the queue, by class.
-    room: [usize; 2],
+    /// The room that they hold in the queue, by class.
+    room: [usize; CLASSES],
 }
 
 impl Writer {
-    pub(super) fn new(queue: Arc<Queue>) -> Result<Self> {
-        let id = getrandom::u64()?.cast_signed();
-        Ok(Self { queue, id, written: 0, sealing: None, sealed: None, lost_reported: 0, reported_at_ms: 0 })
+    /// It starts with the records that an earlier run left in the file `spool`.
+    pub(super) fn new(queue: Arc<Queue>, spool: PathBuf) -> Result<Self> {
+        let (spool, left) = Spool::open(spool)?;
+        let mut batches: VecDeque<Batch> = VecDeque::new();
+        for (id, block) in left {
+            if batches.back().is_none_or(|batch| batch.id != id) {
+                batches.push_back(Batch { id, content: Sealed::default(), was_sent: true, spooled: 0 });
+            }
+            if let Some(batch) = batches.back_mut() {
+                batch.content.blocks.push(block);
+                batch.spooled += 1;
+            }
+        }
+        let last = BatchId { writer: getrandom::u64()?.cast_signed(), number: 0 };
+        Ok(Self { queue, last, sealing: None, batches, spool, lost_reported: 0, reported_at_ms: 0 })
     }
 
     pub(super) async fn flush(&mut self, database: &Database, now: Timestamp) -> Result<()> {
         self.report_losses(now.as_millisecond());
-        self.finish_batch(database, now).await?;
+        self.finish_sealing().await?;
         let queue = Arc::clone(&self.queue);
-        self.sealing = Some(tokio::task::spawn_blocking(move || Batch::seal(&queue)));
-        self.finish_batch(database, now).await
+        self.sealing = Some(tokio::task::spawn_blocking(move || Sealed::drain(&queue)));
+        self.finish_sealing().await?;
+
+        let stored = self.store_batches(database, now).await;
+        match stored {
+            Ok(()) => self.spool.clear(),
+            Err(_) => self.spool_batches().await,
+        }
+        stored
     }
 
-    pub(super) fn unwritten(&self) -> i64 {
-        self.sealed.as_ref().map_or(0, Batch::records) + self.queue.records() as i64
+    /// Says what a stop leaves behind, after a flush that failed with `cause`.
+    pub(super) fn not_stored(&self, cause: Error) -> Error {
+        let mut all = 0;
+        let mut lost = 0;
+        for batch in &self.batches {
+            all += records(&batch.content.blocks);
+            lost += records(&batch.content.blocks[batch.spooled..]);
+        }
+        Error::NotStored {
+            what: format!("audit records ({})", if lost == 0 { all } else { lost }),
+            kept_in: (lost == 0).then(|| self.spool.path().into()),
+            cause: cause.into(),
+        }
     }
 
-    async fn finish_batch(&mut self, database: &Database, now: Timestamp) -> Result<()> {
-        if let Some(sealing) = &mut self.sealing {
-            let batch = sealing.await;
-            self.sealing = None;
-            self.sealed = Some(batch.map_err(|error| Error::Failed(error.to_string()))?);
+    async fn finish_sealing(&mut self) -> Result<()> {
+        let Some(sealing) = &mut self.sealing else { return Ok(()) };
+        let sealed = sealing.await;
+        self.sealing = None;
+        let sealed = sealed.map_err(|error| Error::Failed(error.to_string()))?;
+        match self.batches.back_mut() {
+            _ if sealed.blocks.is_empty() => {}
+            Some(batch) if !batch.was_sent => batch.content.append(sealed),
+            _ => {
+                self.last.number += 1;
+                self.batches.push_back(Batch { id: self.last, content: sealed, was_sent: false, spooled: 0 });
+            }
         }
-        if let Some(batch) = self.sealed.as_ref().filter(|batch| !batch.blocks.is_empty()) {
-            batch.store(database, self.id, self.written + 1, now).await?;
-            self.written += 1;
-            Class::BOTH.into_iter().for_each(|class| self.queue.release(class, batch.room[class as usize]));
-        }
-        self.sealed = None;
         Ok(())
+    }
+
+    async fn store_batches(&mut self, database: &Database, now: Timestamp) -> Result<()> {
+        while let Some(batch) = self.batches.front_mut() {
+            batch.was_sent = true;
+            batch.store(database, now).await?;
+            for class in Class::ALL {
+                self.queue.release(class, batch.content.room[class as usize]);
+            }
+            self.batches.pop_front();
+        }
+        Ok(())
+    }
+
+    async fn spool_batches(&mut self) {
+        for batch in &mut self.batches {
+            let blocks = &batch.content.blocks;
+            // On a full disk this fails too. The records are still in memory, and a stop says that they are lost.
+            if batch.spooled < blocks.len()
+                && self.spool.append(batch.id, &blocks[batch.spooled..]).await.is_err()
+            {
+                return;
+            }
+            batch.spooled = blocks.len();
+        }
     }
 
     fn report_losses(&mut self, now_ms: i64) {
@@ -77,31 +146,37 @@ impl Writer {
     }
 }
 
-impl Batch {
-    fn seal(queue: &Queue) -> Self {
-        let mut batch = Self::default();
+impl Sealed {
+    fn drain(queue: &Queue) -> Self {
+        let mut sealed = Self::default();
         let mut rows = Vec::new();
         for lane in Lane::all() {
             rows.clear();
             queue.drain(lane, &mut rows);
-            batch.room[Class::of(lane.part) as usize] += rows.len();
+            sealed.room[lane.class() as usize] += rows.len();
             if lane == Lane::SYSTEM
                 && let Some(gap) = queue.take_gap()
             {
                 row::encode_gap(gap.since_ms, gap.records, &mut rows);
             }
-            Block::cut(lane, &rows, &mut batch.blocks);
+            Block::cut(lane, &rows, &mut sealed.blocks);
         }
-        batch
+        sealed
     }
 
-    fn records(&self) -> i64 {
-        self.blocks.iter().map(|block| block.records).sum()
+    fn append(&mut self, later: Self) {
+        self.blocks.extend(later.blocks);
+        for (room, more) in self.room.iter_mut().zip(later.room) {
+            *room += more;
+        }
     }
+}
 
-    async fn store(&self, database: &Database, writer: i64, number: i64, now: Timestamp) -> Result<()> {
+impl Batch {
+    async fn store(&self, database: &Database, now: Timestamp) -> Result<()> {
+        let BatchId { writer, number } = self.id;
         let mut tx = database.write().await?;
-        let mut next = SERIAL.reserve(&mut tx, self.records(), 0).await?;
+        let mut next = SERIAL.reserve(&mut tx, records(&self.content.blocks), 0).await?;
         let claim = "INSERT INTO audit_writers (id, batch, seen) VALUES ($1, $2, $3) \
                      ON CONFLICT (id) DO UPDATE SET batch = $2, seen = $3 WHERE audit_writers.batch < $2";
         if tx.execute(claim, &values![writer, number, now.as_millisecond()]).await? == 0 {
@@ -109,7 +184,7 @@ impl Batch {
             return Ok(());
         }
         let mut numbered = Vec::new();
-        for block in &self.blocks {
+        for block in &self.content.blocks {
             let serials = serials::run(next, block.records);
             numbered.push(Numbered {
                 block,
@@ -122,4 +197,8 @@ impl Batch {
         store::insert(&mut tx, &numbered).await?;
         tx.commit().await
     }
+}
+
+fn records(blocks: &[Block]) -> i64 {
+    blocks.iter().map(|block| block.records).sum()
 }

@@ -8,7 +8,6 @@ use crate::site::{DAY, Site, T0, at, exported, ids, of_user, pages_of, request, 
 on_both!(
     small_blocks_merge_and_cursors_hold,
     old_records_go,
-    a_flood_pushes_out_only_anonymous_records,
     a_full_queue_leaves_a_gap_and_spares_users,
     a_damaged_block_is_reported_and_stops_no_upkeep,
 );
@@ -21,9 +20,9 @@ async fn trickle(log: &AuditLog, count: i64, step_ms: i64) {
 }
 
 /// Writes about 20 kB that do not compress.
-async fn burst(log: &AuditLog, round: i64, user: Option<&str>) {
+async fn burst(log: &AuditLog, round: i64) {
     for n in round * 1000..(round + 1) * 1000 {
-        log.record(request(T0 + n, &format!("{:032x}", xxh3_128(&n.to_le_bytes())), user));
+        log.record(request(T0 + n, &format!("{:032x}", xxh3_128(&n.to_le_bytes())), None));
     }
     log.flush().await.unwrap();
     log.tidy().await.unwrap();
@@ -52,33 +51,13 @@ async fn old_records_go(site: Site) {
     assert_eq!(site.sql("SELECT COUNT(*) FROM audit_data").await, Some(2));
 }
 
-async fn a_flood_pushes_out_only_anonymous_records(site: Site) {
-    let log = site.log(AuditSettings { max_bytes: 200_000, ..AuditSettings::default() }).await;
-    let stored = || site.sql("SELECT CAST(SUM(bytes) AS BIGINT) FROM audit_blocks");
-    burst(&log, 0, Some("ada")).await;
-    for round in 1..15 {
-        burst(&log, round, None).await;
-    }
-    assert!((150_000..=200_000).contains(&stored().await.unwrap()));
-    assert_eq!(exported(&log, &of_user("ada")).await.len(), 1000);
-
-    for round in 15..25 {
-        burst(&log, round, Some("bob")).await;
-    }
-    assert!(stored().await.unwrap() <= 200_000);
-    assert_eq!(exported(&log, &of_user("ada")).await, []);
-    let left = exported(&log, &AuditFilter::default()).await;
-    assert_eq!(left.iter().rfind(|record| record.user.is_none()).unwrap().time, at(T0 + 14_999));
-    assert_eq!(left.last().unwrap().time, at(T0 + 24_999));
-}
-
 #[tokio::test]
 async fn freed_space_is_used_again() {
     let site = Site::sqlite();
     let log = site.log(AuditSettings { max_bytes: 100_000, ..AuditSettings::default() }).await;
     let mut pages = Vec::new();
     for round in 0..40 {
-        burst(&log, round, None).await;
+        burst(&log, round).await;
         pages.push(site.sql("PRAGMA page_count").await.unwrap());
     }
     assert!(pages[39] <= pages[10] + 2, "{pages:?}");

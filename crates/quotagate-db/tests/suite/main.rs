@@ -22,6 +22,7 @@ macro_rules! on_both {
 }
 
 mod audit;
+mod audit_retention;
 mod audit_upkeep;
 mod keys;
 mod opening;

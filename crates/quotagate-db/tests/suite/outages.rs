@@ -15,7 +15,7 @@ async fn keys_work_and_records_wait_while_the_server_is_stopped_or_frozen() {
         if fault == "stopped" { server.stop() } else { server.freeze() }.unwrap();
         log.record(request(T0, fault, None));
         let (flushed, refreshed) = tokio::join!(log.close(), directory.refresh());
-        assert!(matches!((&flushed, &refreshed), (Err(Error::Unavailable(_)), Err(Error::Unavailable(_)))));
+        assert!(matches!((&flushed, &refreshed), (Err(Error::NotStored { .. }), Err(Error::Unavailable(_)))));
         assert!(directory.authenticate(issued.secret.as_bytes(), T0).is_ok());
 
         if fault == "stopped" { server.start_again() } else { server.thaw() }.unwrap();
@@ -36,7 +36,7 @@ async fn a_commit_whose_answer_is_lost_is_not_repeated() {
     let mut holder = PgConnection::connect(site.url.as_ref().unwrap()).await.unwrap();
     sqlx::query("SELECT pg_advisory_lock(1)").execute(&mut holder).await.unwrap();
     log.record(request(T0, "once", None));
-    assert!(matches!(log.close().await, Err(Error::Unavailable(_))));
+    assert!(matches!(log.close().await, Err(Error::NotStored { .. })));
     drop(holder);
     assert_eq!(site.sql("SELECT value FROM counters WHERE name = 'audit_serial' FOR UPDATE").await, Some(1));
 

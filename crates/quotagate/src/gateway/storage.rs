@@ -27,10 +27,10 @@ pub(crate) struct StorageFlags {
     /// How long audit records are kept
     #[arg(long, env = "QUOTAGATE_AUDIT_MAX_AGE", value_name = "TIME", default_value = "90d", value_parser = parse_duration)]
     audit_max_age: Duration,
-    /// The room that audit records may take before the oldest go
+    /// The room that the audit records of requests may take; the heaviest callers lose their oldest first
     #[arg(long, env = "QUOTAGATE_AUDIT_MAX_SIZE", value_name = "SIZE", default_value = "2GiB", value_parser = parse_memory)]
     audit_max_size: usize,
-    /// The memory for records that wait to be written, for users' and anonymous ones each
+    /// The memory for records that wait to be written, for users', anonymous and admin records each
     #[arg(long, env = "QUOTAGATE_AUDIT_QUEUE", value_name = "SIZE", default_value = "64MiB", value_parser = parse_memory)]
     audit_queue: usize,
 }
