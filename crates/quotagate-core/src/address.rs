@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::str::FromStr;
 
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use ipnet::{IpNet, Ipv4Net};
 
 /// The field in which proxies list the addresses that a request came through.
@@ -35,12 +35,21 @@ impl TrustedProxies {
 
     /// Reads `X-Forwarded-For` from the right, up to the first entry that is not trusted.
     pub fn origin(&self, peer: IpAddr, headers: &HeaderMap) -> Origin {
+        self.origin_by(peer, || headers.get_all(FORWARDED_FOR).into_iter().map(HeaderValue::as_bytes))
+    }
+
+    /// Like [`Self::origin`], with the header's lines from elsewhere, such as a log.
+    #[inline]
+    pub fn origin_by<'a, Lines>(&self, peer: IpAddr, lines: impl FnOnce() -> Lines) -> Origin
+    where
+        Lines: DoubleEndedIterator<Item = &'a [u8]>,
+    {
         let peer = peer.to_canonical();
         if !self.trusts(peer, 0) {
             return Origin { address: Some(peer), via_trusted_proxy: false };
         }
-        let entries = (headers.get_all(FORWARDED_FOR).into_iter().rev())
-            .flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b',' || byte.is_ascii_whitespace()))
+        let entries = (lines().rev())
+            .flat_map(|line| line.rsplit(|&byte| byte == b',' || byte.is_ascii_whitespace()))
             .filter(|entry| !entry.is_empty());
         let mut address = None;
         for (entry, hop) in entries.zip(1..) {
@@ -116,7 +125,7 @@ fn unmapped(network: IpNet) -> IpNet {
 }
 
 /// Proxies write an address bare, quoted or in brackets, with or without a port and a zone.
-fn forwarded_address(entry: &[u8]) -> Option<IpAddr> {
+pub fn forwarded_address(entry: &[u8]) -> Option<IpAddr> {
     let entry = str::from_utf8(entry).ok()?.trim_matches('"');
     let bare = |text: &str| text.split('%').next()?.parse::<IpAddr>().ok();
     let address = match entry.strip_prefix('[') {

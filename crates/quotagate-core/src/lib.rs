@@ -35,7 +35,7 @@ mod subject;
 mod time;
 mod usage;
 
-pub use address::{FORWARDED_FOR, Origin, TrustedProxies};
+pub use address::{FORWARDED_FOR, Origin, TrustedProxies, forwarded_address};
 pub use answer::{Backend, Problem, Verdict};
 pub use client::{client_address, client_network};
 pub use counting::{Algorithm, Calendar, Counters, CountersUsage, Ledger};

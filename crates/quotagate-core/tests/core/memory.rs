@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use quotagate_core::{Party, SECOND, Verdict};
+use quotagate_core::{Caller, Party, SECOND, Verdict};
 
 use crate::meter::{ADDRESS, Meter, User, budget};
 
@@ -83,4 +83,35 @@ fn a_refusal_is_first_once_in_a_window() {
         meter.counters.first_refusal(&meter.policy, &plan, &plan.claims[0], meter.now)
     };
     assert_eq!([0, 0, 59, 1].map(&mut is_first_after), [true, false, false, true]);
+}
+
+#[test]
+fn a_sweep_never_refills_the_bucket_of_a_caller_with_another_limit() {
+    for limit in [3, 1000] {
+        let mut meter = Meter::new(&budget(10, "1m", "algorithm = \"bucket\"\nburst = 45"));
+        let spend = |meter: &Meter, cost| {
+            let mut plan = meter.plan("/", ADDRESS, Party::SignedIn(&Negotiated(limit)));
+            plan.claims[0].cost = cost;
+            meter.charge(plan).claims[0]
+        };
+        let burst = spend(&meter, 0).capacity;
+        assert_eq!((burst, spend(&meter, burst).granted), (limit * 45 / 10, burst));
+        for minutes in 1..=4 {
+            meter.advance(60 * SECOND);
+            (0..32).for_each(|_| meter.counters.sweep_some(meter.now));
+            assert_eq!(spend(&meter, 0).used, burst - minutes * limit);
+        }
+    }
+}
+
+struct Negotiated(u64);
+
+impl Caller for Negotiated {
+    fn user(&self) -> &str {
+        "ada"
+    }
+
+    fn negotiated_limit(&self, _budget: &str) -> Option<u64> {
+        Some(self.0)
+    }
 }

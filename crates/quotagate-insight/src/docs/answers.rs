@@ -110,7 +110,7 @@ fn typical_plan(policy: &Policy, budget: &Budget, published: &[&Budget]) -> Opti
         claim.can_refuse() && published.iter().any(|budget| budget.name == policy.budget_of(claim).name)
     });
     if plan.claims.is_empty() && budget.name == "default" {
-        plan = policy.usage_plan(party, facts.address, None);
+        plan = policy.usage_plan(party, None, None);
         plan.claims.retain(|claim| policy.budget_of(claim).name == budget.name);
         plan.claims.iter_mut().for_each(|claim| claim.mode = Mode::Enforce);
     }

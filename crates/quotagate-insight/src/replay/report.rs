@@ -6,7 +6,7 @@ use serde::Serialize;
 use crate::chart::Timeline;
 
 use super::gaps::Gap;
-use super::log::Skipped;
+use super::log::{Forwarding, Skipped};
 use super::suggest::Suggestion;
 
 /// The result of a replay. It displays as text for a terminal, and serializes as JSON.
@@ -24,6 +24,7 @@ pub struct Report {
     pub skipped_lines: u64,
     pub(super) skipped: Vec<Skipped>,
     pub(super) lost_records: u64,
+    pub(super) forwarded: Forwarding,
     #[serde(serialize_with = "crate::words::serialize_time")]
     pub(super) from: Timestamp,
     #[serde(serialize_with = "crate::words::serialize_time")]

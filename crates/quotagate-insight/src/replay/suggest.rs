@@ -2,7 +2,7 @@
 
 use foldhash::fast::RandomState;
 use hashbrown::HashMap;
-use quotagate_core::{Algorithm, Policy};
+use quotagate_core::{Algorithm, Budget, Policy};
 use serde::Serialize;
 
 use super::event::Event;
@@ -27,11 +27,16 @@ pub(super) struct Demand {
     simulation: Simulation,
     /// By budget, then by subject.
     peaks: Vec<HashMap<Vec<u8>, u64, RandomState>>,
+    /// By budget: a bucket's own limit, to which its `burst` belongs.
+    bucket_limits: Vec<Option<u64>>,
 }
 
 impl Demand {
     pub(super) fn new(policy: Policy) -> Self {
+        let bucket_limit =
+            |budget: &Budget| matches!(budget.algorithm, Algorithm::Bucket { .. }).then_some(budget.limit);
         Self {
+            bucket_limits: policy.budgets().iter().map(bucket_limit).collect(),
             peaks: vec![HashMap::default(); policy.budgets().len()],
             simulation: Simulation::unlimited(policy),
         }
@@ -41,7 +46,14 @@ impl Demand {
         self.simulation.decide(event, |plan| {
             for claim in &plan.claims {
                 let peak = self.peaks[claim.budget as usize].entry_ref(plan.subject(claim).0).or_default();
-                *peak = claim.used.max(*peak);
+                // A key with a lower limit gets only its part of the burst.
+                let needed = match self.bucket_limits[claim.budget as usize] {
+                    Some(limit) if limit != claim.limit => {
+                        claim.used.saturating_mul(limit).div_ceil(claim.limit)
+                    }
+                    _ => claim.used,
+                };
+                *peak = needed.max(*peak);
             }
         });
     }

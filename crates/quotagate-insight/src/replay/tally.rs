@@ -170,6 +170,7 @@ impl Tally {
             skipped_lines: log.skipped_lines,
             skipped: log.skipped,
             lost_records: log.lost_records,
+            forwarded: log.forwarding,
             from: timestamp(from),
             to: timestamp(to),
             budgets: self.budgets,

@@ -108,3 +108,12 @@ fn a_comparison_shows_who_gains_and_who_loses() {
     assert_eq!(column(&against["losers"], "caller"), json!(["192.0.2.1"]));
     assert_eq!(column(&against["gainers"], "caller"), json!(["192.0.2.2"]));
 }
+
+#[test]
+fn a_suggested_burst_is_enough_for_a_key_with_a_lower_limit() {
+    let policy =
+        |burst| budget("api", 100, &format!("algorithm = \"bucket\"\nkey_default = 10\nburst = {burst}"));
+    let log = line(1, 0, "GET /", 200).repeat(5);
+    assert_eq!(replay(&policy(20), &log)["suggestions"][0]["max"], 50);
+    assert_eq!([49, 50].map(|burst| replay(&policy(burst), &log)["refused"].clone()), [1, 0]);
+}

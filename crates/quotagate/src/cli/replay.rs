@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use quotagate_core::TrustedProxies;
 use quotagate_insight::replay::{self, Error, Log};
 
 use super::BadInput;
@@ -19,6 +20,9 @@ pub(super) struct Replay {
     /// Access logs or audit exports, plain or gzip; none, or `-`, is standard input
     #[arg(value_name = "LOG")]
     logs: Vec<PathBuf>,
+    /// The proxies in front of the server that wrote the log, as given to `serve`
+    #[arg(long, env = "QUOTAGATE_TRUST_PROXY", value_name = "HOPS|NETWORKS")]
+    trust_proxy: Option<TrustedProxies>,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -85,7 +89,7 @@ impl Replay {
         let template =
             if total == 0 { "Reading {bytes}" } else { "Reading {wide_bar} {bytes} of {total_bytes}" };
         let bar = progress_bar(template, total)?;
-        let mut log = Log::default();
+        let mut log = Log::behind(self.trust_proxy.clone().unwrap_or_default());
         for path in paths {
             let read = if *path == standard_input[0] {
                 log.read("stdin", bar.wrap_read(stdin().lock()))

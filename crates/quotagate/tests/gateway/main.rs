@@ -28,6 +28,7 @@ mod matching;
 mod pages;
 mod releases;
 mod reload;
+mod replay_behind_proxies;
 mod settlement;
 mod shaping;
 mod shared_counts;

@@ -45,7 +45,7 @@ impl<'a> Record<'a> {
         }
         let status = status(self.status)?;
         let refused = matches!(status, 413 | 429) && !self.budget.is_empty();
-        Ok(Line::Request(Event {
+        let event = Event {
             time,
             // Times are cut to the millisecond. An end is too, or it could pass the next request's start.
             end: self.duration_ms.map(|millis| time + length(millis.floor() * 1000.0)),
@@ -58,7 +58,8 @@ impl<'a> Record<'a> {
             host: "",
             user: self.user,
             key: self.key,
-        }))
+        };
+        Ok(Line::Request(event, None))
     }
 }
 

@@ -1,16 +1,19 @@
-//! The common and combined log formats, with or without a virtual host in front.
+//! The common and combined log formats, with or without a virtual host and forwarded addresses.
+
+use std::net::IpAddr;
 
 use memchr::{memchr, memchr2};
 use quotagate_core::{Micros, SECOND};
 
-use super::{Fault, address, plausible};
+use super::forwarded::{Forwarded, addresses};
+use super::{Fault, Line, plausible};
 use crate::replay::event::Event;
 
 const UNKNOWN: Fault = "it is in no format that replay knows";
 
 /// `192.0.2.1 - ada [04/Mar/2026:10:05:03 +0000] "GET /items HTTP/1.1" 200 52 ...`
 #[inline]
-pub(super) fn parse<'a>(line: &'a str, days: &mut Days) -> Result<Event<'a>, Fault> {
+pub(super) fn parse<'a>(line: &'a str, days: &mut Days) -> Result<Line<'a>, Fault> {
     let (who, rest) = split_before_time(line).ok_or(UNKNOWN)?;
     let (time, rest) = split(rest, b']').ok_or(UNKNOWN)?;
     let (request, rest) = rest.strip_prefix(" \"").and_then(split_quoted).ok_or(UNKNOWN)?;
@@ -18,35 +21,67 @@ pub(super) fn parse<'a>(line: &'a str, days: &mut Days) -> Result<Event<'a>, Fau
         [b' ', digits @ ..] if matches!(digits.get(3), None | Some(b' ')) => digits.get(..3).and_then(number),
         _ => None,
     };
+    let header = forwarded_for(rest);
     let (method, rest) = split(request, b' ').unwrap_or_default();
     let target = split(rest, b' ').map_or(rest, |(target, _protocol)| target);
     if target.is_empty() || method.is_empty() || !method.bytes().all(|byte| byte.is_ascii_alphabetic()) {
         return Err("its request has no method and path");
     }
-    let (host, client, names) = client_of(who)?;
-    Ok(Event {
+    let (host, chain, names) = client_of(who)?;
+    let forwarded = match chain.list {
+        "" => header.map(|list| Forwarded { list, ..chain }),
+        _ => Some(chain),
+    };
+    let event = Event {
         time: plausible(days.time(time))?,
-        address: Some(client),
+        address: Some(chain.peer),
         status: status.ok_or("it has no status")?,
         method,
         target,
         host,
         user: split(names, b' ').map_or("", |(_identity, user)| user),
         ..Event::default()
-    })
+    };
+    Ok(Line::Request(event, forwarded))
 }
 
-/// The virtual host, the client, and the two names after it.
+/// nginx's `main` format has `X-Forwarded-For` in quotes, right after the referrer and the user agent.
 #[inline]
-fn client_of(who: &str) -> Result<(&str, std::net::IpAddr, &str), Fault> {
-    let (first, rest) = split(who, b' ').ok_or(UNKNOWN)?;
-    if !rest.starts_with('-')
-        && let Some((second, names)) = split(rest, b' ')
-        && let Ok(client) = address(second)
-    {
-        return Ok((first, client, names));
+fn forwarded_for(after_request: &str) -> Option<&str> {
+    let (_referrer, rest) = split_quoted(split(after_request, b'"')?.1)?;
+    let (_agent, rest) = split_quoted(rest.strip_prefix(" \"")?)?;
+    match split_quoted(rest.strip_prefix(" \"")?)?.0 {
+        "-" | "" => Some(""),
+        list => addresses(list).next().map(|_| list),
     }
-    Ok(("", address(first)?, rest))
+}
+
+/// The virtual host, the client or a list of addresses in its place, and the two names after that.
+#[inline]
+fn client_of(who: &str) -> Result<(&str, Forwarded<'_>, &str), Fault> {
+    let (first, rest) = split_list(who).ok_or(UNKNOWN)?;
+    if !rest.starts_with('-')
+        && let Some((second, names)) = split_list(rest)
+        && let Ok(chain) = Forwarded::of_chain(second)
+    {
+        // Apache's `%{X-Forwarded-For}i %h` has the header where a virtual host would be.
+        return Ok(match first.trim_matches('"') {
+            "-" => ("", chain, names),
+            list if list.contains(',') => ("", Forwarded { list, ..chain }, names),
+            list if chain.list.is_empty() && list.parse::<IpAddr>().is_ok() => {
+                (first, Forwarded { list, ..chain }, names)
+            }
+            _ => (first, chain, names),
+        });
+    }
+    Ok(("", Forwarded::of_chain(first)?, rest))
+}
+
+/// Splits at the first space that does not follow a comma.
+#[inline]
+fn split_list(text: &str) -> Option<(&str, &str)> {
+    let at = memchr::memchr_iter(b' ', text.as_bytes()).find(|&at| !text[..at].ends_with(','))?;
+    Some((&text[..at], &text[at + 1..]))
 }
 
 #[inline]

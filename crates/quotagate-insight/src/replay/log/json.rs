@@ -3,10 +3,12 @@
 use std::borrow::Cow;
 
 use quotagate_core::SECOND;
-use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::audit::Record;
+use super::forwarded::Forwarded;
 use super::{Fault, Line, address, length, plausible, rfc3339, status};
 use crate::replay::event::Event;
 
@@ -38,6 +40,8 @@ struct Fields<'a> {
     nanoseconds: Option<f64>,
     #[serde(rename = "ClientHost")]
     client_host: Option<Text<'a>>,
+    #[serde(rename = "ClientAddr")]
+    client_addr: Option<Text<'a>>,
     #[serde(rename = "ClientUsername")]
     client_username: Option<Text<'a>>,
     #[serde(rename = "RequestMethod")]
@@ -72,6 +76,31 @@ struct CaddyRequest<'a> {
     method: Text<'a>,
     host: Option<Text<'a>>,
     uri: Text<'a>,
+    headers: Option<CaddyHeaders<'a>>,
+}
+
+#[derive(Deserialize)]
+#[serde(bound(deserialize = "'de: 'a"))]
+struct CaddyHeaders<'a> {
+    #[serde(rename = "X-Forwarded-For", default, deserialize_with = "joined")]
+    forwarded_for: Cow<'a, str>,
+}
+
+/// A header's lines as one list. A filter in Caddy's log may have left one text in their place.
+fn joined<'de: 'a, 'a, D: Deserializer<'de>>(header: D) -> Result<Cow<'a, str>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, bound(deserialize = "'de: 'a"))]
+    enum Lines<'a> {
+        One([Text<'a>; 1]),
+        Several(Vec<String>),
+        Text(Text<'a>),
+        Other(IgnoredAny),
+    }
+    Ok(match Lines::deserialize(header)? {
+        Lines::One([line]) | Lines::Text(line) => line.0,
+        Lines::Several(lines) => lines.join(",").into(),
+        Lines::Other(_) => Cow::default(),
+    })
 }
 
 pub(super) fn parse<T>(line: &str, take: impl FnOnce(Line) -> T) -> Result<T, Fault> {
@@ -83,8 +112,8 @@ pub(super) fn parse<T>(line: &str, take: impl FnOnce(Line) -> T) -> Result<T, Fa
         Some(_) if fields.logger.as_ref().is_some_and(|name| !name.0.starts_with("http.log.access")) => {
             Line::Other
         }
-        Some(request) => Line::Request(fields.caddy(request)?),
-        None if fields.request_path.is_some() => Line::Request(fields.traefik()?),
+        Some(request) => fields.caddy(request)?,
+        None if fields.request_path.is_some() => fields.traefik()?,
         // Other programs' JSON has a `time` and a `path` too, and its client under another name.
         None if fields.kind.is_some() || fields.address.is_some() => fields.audit().line()?,
         None => return Err(UNKNOWN),
@@ -93,7 +122,7 @@ pub(super) fn parse<T>(line: &str, take: impl FnOnce(Line) -> T) -> Result<T, Fa
 }
 
 impl Fields<'_> {
-    fn caddy<'a>(&'a self, request: &'a CaddyRequest) -> Result<Event<'a>, Fault> {
+    fn caddy<'a>(&'a self, request: &'a CaddyRequest) -> Result<Line<'a>, Fault> {
         let seconds = |value: &Value| Some(value.as_f64()? * SECOND as f64);
         // Caddy stamps a line when the answer has ended.
         let end = plausible(self.ts.as_ref().and_then(|ts| match ts.as_str() {
@@ -105,29 +134,42 @@ impl Fields<'_> {
             None => seconds(duration),
         });
         let client = if request.client_ip.is_some() { &request.client_ip } else { &request.remote_ip };
-        Ok(Event {
+        let client = address(text(client))?;
+        let forwarded = request.headers.as_ref().and_then(|headers| {
+            let peer = address(text(&request.remote_ip)).ok()?;
+            // Caddy may have found the client by another header.
+            let list = &*headers.forwarded_for;
+            (peer == client || !list.is_empty()).then_some(Forwarded { peer, list })
+        });
+        let event = Event {
             time: plausible(Some(end - duration.map_or(0, length)))?,
             end: duration.map(|_| end),
-            address: Some(address(text(client))?),
+            address: Some(client),
             status: status(self.status)?,
             method: &request.method.0,
             target: &request.uri.0,
             host: text(&request.host),
             user: text(&self.user_id),
             ..Event::default()
-        })
+        };
+        Ok(Line::Request(event, forwarded))
     }
 
-    fn traefik(&self) -> Result<Event<'_>, Fault> {
+    fn traefik(&self) -> Result<Line<'_>, Fault> {
         let time = plausible(
             [&self.start_utc, &self.start_local, &self.time].into_iter().find_map(|time| rfc3339(text(time))),
         )?;
         // Behind another proxy this is the whole of `X-Forwarded-For`, whose left part a client can forge.
-        let client = text(&self.client_host).rsplit(',').next().unwrap_or_default();
-        Ok(Event {
+        let list = text(&self.client_host).trim();
+        let chain = Forwarded::of_chain(list)?;
+        let forwarded = match address(text(&self.client_addr)) {
+            Ok(peer) if peer != chain.peer => Some(Forwarded { peer, list }),
+            _ => Some(chain).filter(|chain| !chain.list.is_empty()),
+        };
+        let event = Event {
             time,
             end: self.nanoseconds.map(|nanoseconds| time + length(nanoseconds / 1000.0)),
-            address: Some(address(client.trim())?),
+            address: Some(chain.peer),
             status: status(self.downstream_status)?,
             method: Some(text(&self.request_method))
                 .filter(|method| !method.is_empty())
@@ -136,7 +178,8 @@ impl Fields<'_> {
             host: text(&self.request_host),
             user: text(&self.client_username),
             ..Event::default()
-        })
+        };
+        Ok(Line::Request(event, forwarded))
     }
 
     fn audit(&self) -> Record<'_> {

@@ -2,6 +2,7 @@
 
 mod audit;
 mod common;
+mod forwarded;
 mod json;
 mod skipped;
 
@@ -11,7 +12,9 @@ use std::ops::Range;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
-use quotagate_core::{Micros, SECOND};
+use forwarded::Forwarded;
+pub(super) use forwarded::Forwarding;
+use quotagate_core::{Micros, SECOND, TrustedProxies};
 pub(super) use skipped::Skipped;
 
 use super::Error;
@@ -28,6 +31,7 @@ const SKIPPED_SHOWN: usize = 5;
 pub struct Log {
     events: Sorter,
     contents: Contents,
+    trusted: TrustedProxies,
     /// Holds a user's name in place of one that may be a credential.
     alias: String,
 }
@@ -43,13 +47,15 @@ pub(super) struct Contents {
     pub(super) any_user: bool,
     /// Whether an access log has a request with no user, whose caller may still have signed in.
     pub(super) any_unnamed: bool,
+    pub(super) forwarding: Forwarding,
     pub(super) skipped_lines: u64,
     pub(super) skipped: Vec<Skipped>,
 }
 
 /// What a readable line says.
 enum Line<'a> {
-    Request(Event<'a>),
+    /// With its way through proxies, if the format shows that.
+    Request(Event<'a>, Option<Forwarded<'a>>),
     /// So many audit records are missing here.
     Gap(u64),
     /// A blank line, an admin change, or something else that no budget of a policy counts.
@@ -60,6 +66,13 @@ enum Line<'a> {
 type Fault = &'static str;
 
 impl Log {
+    /// An empty log of a server that stands behind these proxies.
+    pub fn behind(trusted: TrustedProxies) -> Self {
+        let mut log = Self { trusted, ..Self::default() };
+        log.contents.forwarding.trust_proxy = log.trusted != TrustedProxies::None;
+        log
+    }
+
     /// Adds the lines of one log, plain or in gzip. Lines that cannot be read are counted.
     pub fn read(&mut self, name: &str, input: impl Read) -> Result<(), Error> {
         let failed = |error| Error::Read(name.to_owned(), error);
@@ -94,7 +107,7 @@ impl Log {
             } else if let Some(columns) = &mut columns {
                 columns.parse(text, |line| self.add(line))
             } else {
-                common::parse(text, &mut days).map(|event| self.add(Line::Request(event)))
+                common::parse(text, &mut days).map(|line| self.add(line))
             };
             match outcome {
                 Ok(added) => added?,
@@ -124,7 +137,11 @@ impl Log {
     fn add(&mut self, line: Line) -> io::Result<()> {
         let contents = &mut self.contents;
         let mut event = match line {
-            Line::Request(event) => event,
+            Line::Request(event, None) => event,
+            Line::Request(event, Some(forwarded)) => Event {
+                address: contents.forwarding.client(&self.trusted, forwarded, event.address),
+                ..event
+            },
             Line::Gap(lost) => {
                 contents.lost_records = contents.lost_records.saturating_add(lost);
                 return Ok(());

@@ -5,6 +5,7 @@ mod html;
 use std::fmt;
 
 use super::Report;
+use super::log::Forwarding;
 use super::report::{CallerRow, Changes};
 use crate::table::Table;
 use crate::words::{counted, number, printable};
@@ -59,8 +60,11 @@ impl Report {
     }
 
     fn sections(&self, most_callers: usize) -> Vec<Section> {
-        let mut sections =
-            vec![self.by_budget(), Section::of_callers("Most refused", &self.refusals, most_callers)];
+        let mut sections = vec![
+            self.forwarding(),
+            self.by_budget(),
+            Section::of_callers("Most refused", &self.refusals, most_callers),
+        ];
         if let Some(against) = &self.against {
             sections.extend([
                 Section::of_lines("Against the old policy", vec![changes(against.changes)]),
@@ -91,6 +95,26 @@ impl Report {
         ]);
         sections.retain(|section| !section.is_empty());
         sections
+    }
+
+    fn forwarding(&self) -> Section {
+        let Forwarding { trust_proxy, followed, ignored } = self.forwarded;
+        let line = if ignored > 0 {
+            let advice = match trust_proxy {
+                true => "If they came through a proxy of yours, add it to --trust-proxy.",
+                false => {
+                    "If a proxy stood in front, its clients count as one caller here: give --trust-proxy, as for `serve`."
+                }
+            };
+            Some(format!(
+                "The log has forwarded addresses, which were ignored for {}. {advice}",
+                counted(ignored, "request")
+            ))
+        } else {
+            (trust_proxy && followed == 0)
+                .then(|| "--trust-proxy found no forwarded address from a trusted proxy.".to_owned())
+        };
+        Section::of_lines("Forwarded addresses", line.into_iter().collect())
     }
 
     fn by_budget(&self) -> Section {
