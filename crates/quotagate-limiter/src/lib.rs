@@ -31,7 +31,7 @@ mod saved;
 mod stores;
 
 pub use clock::{Clock, ManualClock};
-pub use limiter::{Decision, Limiter, Settings, StoreHealth};
+pub use limiter::{Decision, Limiter, Settings, StoreHealth, UnsupportedPolicy};
 pub use rarely::is_due;
 pub use receipt::Receipt;
 #[cfg(feature = "stores")]

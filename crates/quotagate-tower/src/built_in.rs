@@ -28,7 +28,8 @@ impl BuiltIn {
         let followed = &mut *self.followed.lock();
         if followed.as_ptr() != Arc::as_ptr(in_force) {
             *followed = Arc::downgrade(in_force);
-            self.limiter.reload(self.rules.clone().in_the_manner_of(in_force));
+            // Its own budgets need nothing that a limiter could lack.
+            let _ = self.limiter.reload(self.rules.clone().in_the_manner_of(in_force));
         }
         self.limiter.policy()
     }

@@ -2,9 +2,8 @@
 
 use std::net::IpAddr;
 use std::pin::Pin;
-use std::sync::{Arc, Once, Weak};
+use std::sync::{Arc, Once};
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
@@ -12,14 +11,15 @@ use http::{Request, Response, StatusCode, Uri};
 use http_body::Body;
 use parking_lot::Mutex;
 use quotagate_core::{Policy, Problem, Source, TrustedProxies};
-use quotagate_limiter::{Limiter, Settings, warn_rarely};
+use quotagate_limiter::{Limiter, Settings, UnsupportedPolicy, warn_rarely};
 use tower_layer::Layer;
 use tower_service::Service;
 
 use crate::body::GateBody;
 use crate::delivery::Admission;
 use crate::gate::Gate;
-use crate::identify::{Profile, check_identity};
+use crate::identify::Profile;
+use crate::upkeep;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 type Reader<T> = Arc<dyn Fn(&Parts) -> Option<T> + Send + Sync>;
@@ -31,25 +31,50 @@ pub struct QuotagateLayer {
     gate: Arc<Gate>,
     peer: Reader<IpAddr>,
     identity: Option<Reader<Profile>>,
-    tidying: Arc<Once>,
+    upkeep: Arc<Once>,
+    /// A policy that the gate was built with and cannot serve.
+    unsupported: Option<(Arc<Policy>, UnsupportedPolicy)>,
 }
 
 impl QuotagateLayer {
-    /// Counts in memory, by the text of a policy file. The error lists every fault in it.
+    /// Counts in memory, by the text of a policy file. The error lists every fault in it, or names what
+    /// it needs beyond memory.
     pub fn from_policy(text: &str) -> Result<Self, BoxError> {
         let policy = Policy::load(&Source::new("policy", text), None)?;
-        check_identity(&policy)?;
-        Ok(Self::new(Gate::new(Limiter::new(policy, Settings::default()), TrustedProxies::None)))
+        Ok(Self::try_new(Gate::new(Limiter::new(policy, Settings::default()), TrustedProxies::None))?)
     }
 
-    /// Uses a gate with stores, trusted proxies, keys or an audit log of your choosing.
+    /// Uses a gate with stores, trusted proxies, keys or an audit log of your choosing. It fails if the
+    /// policy needs something that the gate or this build lacks, and so does a later reload.
+    pub fn try_new(gate: Gate) -> Result<Self, UnsupportedPolicy> {
+        let mut layer = Self::new(gate);
+        layer.unsupported.take().map_or(Ok(layer), |(_, error)| Err(error))
+    }
+
+    /// Like [`Self::try_new`], but in place of the error, every request gets 500 and the log says why.
     pub fn new(gate: Gate) -> Self {
-        Self {
+        gate.limiter.also_check(gate.policy_check());
+        let policy = gate.limiter.policy();
+        let unsupported = gate.limiter.check(&policy).err().map(|error| (policy, error));
+        let layer = Self {
             gate: Arc::new(gate),
             peer: Arc::new(connected_peer),
             identity: None,
-            tidying: Arc::new(Once::new()),
+            upkeep: Arc::new(Once::new()),
+            unsupported,
+        };
+        if tokio::runtime::Handle::try_current().is_ok() {
+            layer.start_upkeep();
         }
+        layer
+    }
+
+    fn start_upkeep(&self) {
+        self.upkeep.call_once(|| {
+            tokio::spawn(upkeep::tidy(Arc::downgrade(&self.gate)));
+            #[cfg(feature = "sql")]
+            tokio::spawn(upkeep::follow_other_nodes(Arc::downgrade(&self.gate)));
+        });
     }
 
     /// Finds the socket's peer with `peer`, in place of axum's `ConnectInfo`. A request that has none
@@ -86,8 +111,15 @@ impl QuotagateLayer {
         In: Body<Data = Bytes, Error: Into<BoxError>>,
         Out: Body<Data = Bytes, Error: Send> + Send + 'static,
     {
-        self.tidying.call_once(|| drop(tokio::spawn(tidy(Arc::downgrade(&self.gate)))));
+        self.start_upkeep();
         let (mut head, body) = request.into_parts();
+        if let Some((policy, error)) = &self.unsupported
+            && Arc::ptr_eq(policy, &self.gate.limiter.policy())
+        {
+            warn_rarely!("every request gets 500: {error}");
+            let detail = "The rate limiter cannot serve its policy. The server's log says why.";
+            return Ok(self.fail(&head, "policy_unsupported", detail).map(GateBody::own));
+        }
         let Some(peer) = (self.peer)(&head) else { return Ok(self.no_peer(&head).map(GateBody::own)) };
         if let Some(profile) = self.identity.as_ref().and_then(|identity| identity(&head)) {
             head.extensions.insert(Arc::new(profile));
@@ -120,11 +152,15 @@ impl QuotagateLayer {
         const FIX: &str = "The client's address is not known. Serve with \
                            `into_make_service_with_connect_info::<SocketAddr>()`, or use `QuotagateLayer::with_peer`.";
         warn_rarely!("{FIX}");
+        self.fail(head, "no_client_address", FIX)
+    }
+
+    fn fail(&self, head: &Parts, code: &'static str, detail: &'static str) -> Response<Bytes> {
         let mut visit =
             self.gate.arrive_described(std::net::Ipv4Addr::UNSPECIFIED.into(), None, &head.headers);
         // The path has not been searched for secrets.
         visit.note(head.method.as_str(), "", None);
-        visit.fail(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "no_client_address", FIX))
+        visit.fail(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, code, detail))
     }
 }
 
@@ -167,13 +203,6 @@ where
         // The one that was found ready serves this request, and a clone waits for the next.
         let next = self.inner.clone();
         Box::pin(self.layer.clone().meter(std::mem::replace(&mut self.inner, next), request))
-    }
-}
-
-/// Frees expired counters for as long as the gate is in use.
-async fn tidy(gate: Weak<Gate>) {
-    while gate.upgrade().map(|gate| gate.limiter.tidy()).is_some() {
-        tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }
 

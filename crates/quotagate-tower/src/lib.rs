@@ -39,6 +39,7 @@ mod own;
 mod record;
 mod request_id;
 mod shape;
+mod upkeep;
 mod visit;
 
 pub use body::{GateBody, Held};
@@ -61,3 +62,6 @@ pub use introduce::is_gateway_field;
 pub use own::{OWN_RULES, PAGE_COOKIES, Pages};
 #[doc(hidden)]
 pub use record::{BudgetTraffic, Traffic, TrafficMeter};
+#[cfg(feature = "sql")]
+#[doc(hidden)]
+pub use upkeep::whose;

@@ -3,6 +3,7 @@
 mod admin;
 mod cli;
 mod decide;
+mod file_watch;
 mod gateway;
 mod logging;
 mod pages;

@@ -11,10 +11,10 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio_rustls::TlsAcceptor;
 
 use crate::cli::BadInput;
+use crate::file_watch::FileWatch;
 use crate::policy_files::read_text;
 
 fn provider() -> Arc<CryptoProvider> {
@@ -31,8 +31,9 @@ impl ResolvesServerCert for Current {
     }
 }
 
-/// Serves the certificate in these files, and reads them again on each SIGHUP.
+/// Serves the certificate in these files, and reads them again when they change and on SIGHUP.
 pub(crate) fn acceptor(chain: PathBuf, key: PathBuf) -> anyhow::Result<TlsAcceptor> {
+    let mut watch = FileWatch::start([chain.clone(), key.clone()])?;
     let current = Arc::new(Current(RwLock::new(read(&chain, &key)?)));
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()?
@@ -41,9 +42,9 @@ pub(crate) fn acceptor(chain: PathBuf, key: PathBuf) -> anyhow::Result<TlsAccept
     // Without tickets, only the last 256 sessions could be resumed.
     config.ticketer = rustls::crypto::aws_lc_rs::Ticketer::new()?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    let mut hangups = signal(SignalKind::hangup())?;
     tokio::spawn(async move {
-        while hangups.recv().await.is_some() {
+        loop {
+            watch.next().await;
             match read(&chain, &key) {
                 Ok(renewed) => {
                     *current.0.write() = renewed;

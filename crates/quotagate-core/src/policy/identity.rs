@@ -1,6 +1,7 @@
 //! `[identity]`: where the application's own sign-in comes from.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -77,6 +78,8 @@ pub struct VerifySource {
 pub struct JwtSource {
     /// What signs them.
     pub key: JwtKey,
+    /// The file that the key was read from, if any.
+    pub key_file: Option<PathBuf>,
     /// The accepted issuers; none is any.
     pub issuers: Vec<String>,
     /// The accepted audiences; with none, a token must name none.

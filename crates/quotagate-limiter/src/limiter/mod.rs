@@ -1,16 +1,18 @@
 //! The policy in force and its counters.
 
 mod question;
+mod support;
 mod sweeps;
 mod upkeep;
 #[cfg(feature = "stores")]
 mod with_stores;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
 use quotagate_core::{Backend, Claim, Counters, Facts, Mode, Now, Party, Plan, Policy, WhenSpent};
 
+pub use self::support::UnsupportedPolicy;
 use self::sweeps::Sweeps;
 use crate::clock::Clock;
 use crate::receipt::Receipt;
@@ -40,6 +42,7 @@ struct Shared {
     policy: ArcSwap<Policy>,
     counters: Counters,
     sweeps: Sweeps,
+    further_check: OnceLock<support::Check>,
     clock: Clock,
     #[cfg(feature = "stores")]
     stores: Option<Arc<Stores>>,
@@ -68,6 +71,7 @@ impl Shared {
             policy: ArcSwap::from_pointee(policy),
             counters,
             sweeps: Sweeps::starting(settings.clock.now()),
+            further_check: OnceLock::new(),
             clock: settings.clock,
             #[cfg(feature = "stores")]
             stores: None,
@@ -90,7 +94,11 @@ pub struct Decision {
 impl Limiter {
     /// A limiter with nothing spent.
     pub fn new(policy: Policy, settings: Settings) -> Self {
-        Self(Arc::new(Shared::new(policy, settings)))
+        let limiter = Self(Arc::new(Shared::new(policy, settings)));
+        if let Err(error) = limiter.check(&limiter.policy()) {
+            tracing::error!("{error}");
+        }
+        limiter
     }
 
     /// The policy in force. A request keeps the one that it started with.
@@ -99,13 +107,16 @@ impl Limiter {
         self.0.policy.load_full()
     }
 
-    /// Puts another policy in force. Budgets that are still the same keep their counts.
-    pub fn reload(&self, mut policy: Policy) {
+    /// Puts another policy in force. Budgets that are still the same keep their counts. If it fails
+    /// [`Self::check`], the old one stays.
+    pub fn reload(&self, mut policy: Policy) -> Result<(), UnsupportedPolicy> {
+        self.check(&policy).inspect_err(|error| tracing::error!("policy not reloaded: {error}"))?;
         for budget in self.0.counters.adopt(&mut policy) {
             tracing::info!(%budget, "budget starts afresh: it is new, or has a new `per` or algorithm");
         }
         self.0.policy.store(Arc::new(policy));
         self.forget_refusals(&[]);
+        Ok(())
     }
 
     /// The time by this limiter's clock.

@@ -6,8 +6,9 @@ use std::net::IpAddr;
 use axum::{Extension, Json};
 use http::StatusCode;
 use jiff::Timestamp;
-use quotagate_core::{Caller, Party, Standing, Whose};
+use quotagate_core::{Caller, Party, Standing};
 use quotagate_db::{Entry, Error, Key, KeyFilter, Paging, Reset, User};
+pub(crate) use quotagate_tower::whose;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -197,13 +198,5 @@ impl Admin {
                 "this node's counts are cleared, but other nodes were not told: {error}"
             ))
         })
-    }
-}
-
-pub(crate) fn whose(reset: &Reset) -> Whose<'_> {
-    match reset {
-        Reset::User(user) => Whose::User(user),
-        Reset::Address(address) => Whose::Address(*address),
-        Reset::All => Whose::Everyone,
     }
 }

@@ -47,9 +47,10 @@ impl Serve {
         let ways =
             Ways { proxies: upstream.is_some(), decides: self.deployment.decide.decide_listen.is_some() };
         crate::server::block_on(async {
-            let texts = files.read()?;
-            let gateway = Gateway::start(ways.vet(files.parse(&texts)?)?, upstream, self.deployment).await?;
-            let reloading = files.watch(texts, gateway.limiter().clone(), move |policy| ways.vet(policy))?;
+            let (policy, watch) = files.load_watched()?;
+            let gateway = Gateway::start(ways.vet(policy)?, upstream, self.deployment).await?;
+            let reloading =
+                files.keep_loaded(watch, gateway.limiter().clone(), move |policy| ways.vet(policy));
             super::print(&gateway.banner())?;
             gateway.run(reloading).await
         })

@@ -96,16 +96,14 @@ async fn an_upstream_with_an_unknown_or_misnamed_certificate_gets_nothing() {
 }
 
 #[tokio::test]
-async fn a_renewed_certificate_is_served_after_sighup_and_a_bad_one_is_not() {
+async fn a_renewed_certificate_is_served_and_a_bad_one_is_not() {
     let (old, new) = (Certificate::new("127.0.0.1"), Certificate::new("127.0.0.1"));
     let (gateway, _upstream) = with_tls(&old.pem(), &old.key_pem()).serve().await;
-    let hang_up = || gateway.signal(rustix::process::Signal::HUP);
-    gateway.scratch.write("cert.pem", new.pem());
-    gateway.logs_after("certificate not reloaded", hang_up).await;
+    gateway.logs_after("certificate reloaded", || gateway.signal(rustix::process::Signal::HUP)).await;
+    gateway.logs_after("certificate not reloaded", || gateway.scratch.replace("cert.pem", &new.pem())).await;
     let mut kept = old.connect(gateway.address(), Protocol::Http1).await;
 
-    gateway.scratch.write("key.pem", new.key_pem());
-    gateway.logs_after("certificate reloaded", hang_up).await;
+    gateway.logs_after("certificate reloaded", || gateway.scratch.replace("key.pem", &new.key_pem())).await;
     new.connect(gateway.address(), Protocol::Http2).await.send(gateway.get("/")).await.assert_status(200);
     kept.send(gateway.get("/")).await.assert_status(200);
 }

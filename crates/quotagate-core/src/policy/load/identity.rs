@@ -1,6 +1,7 @@
 //! Reading `[identity]`.
 
 use std::io::Read;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -98,7 +99,9 @@ fn jwt(node: &Node) -> Option<JwtSource> {
         node.reject("a provider's keys also sign tokens for other services", "add `issuer` and `audience`");
     }
     let claims = member_names(table.get("claims"), "sub");
-    Some(JwtSource { key: jwt_key(node, &table)?, issuers, audiences, claims })
+    let key = jwt_key(node, &table)?;
+    let key_file = table.get("secret_file").or_else(|| table.get("public_key_file")).and_then(key_path);
+    Some(JwtSource { key, key_file, issuers, audiences, claims })
 }
 
 fn jwt_key(jwt: &Node, table: &Table) -> Option<JwtKey> {
@@ -129,9 +132,13 @@ fn jwt_key(jwt: &Node, table: &Table) -> Option<JwtKey> {
     }
 }
 
+fn key_path(node: &Node) -> Option<PathBuf> {
+    Some(node.folder().join(node.text()?.trim()))
+}
+
 /// A file's text, without the byte-order mark and the last line end that an editor may have added.
 fn key_file(node: &Node) -> Option<String> {
-    let path = node.folder().join(node.text()?.trim());
+    let path = key_path(node)?;
     let mut text = String::new();
     match std::fs::File::open(path).and_then(|file| file.take(LONGEST_KEY_FILE + 1).read_to_string(&mut text))
     {

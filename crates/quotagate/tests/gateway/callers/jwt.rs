@@ -73,13 +73,12 @@ async fn a_secret_checks_signature_issuer_audience_and_expiry() {
 }
 
 #[tokio::test]
-async fn a_new_secret_takes_effect_on_reload() {
+async fn a_new_secret_takes_effect_when_its_file_changes() {
     let policy = format!("[identity.jwt]\nsecret_file = \"signing\"\n{ISSUER}");
     let (gateway, _upstream) = Setup::new(&policy).file("signing", &format!("{SECRET}\r\n")).serve().await;
     let (old, new) = (signed_with(SECRET, json!({})), signed_with(&SECRET.repeat(2), json!({})));
     gateway.get("/").bearer(&old).await.assert_status(200);
-    gateway.scratch.write("signing", SECRET.repeat(2));
-    gateway.reload(&policy).await;
+    gateway.logs_after("policy reloaded", || gateway.scratch.replace("signing", &SECRET.repeat(2))).await;
     gateway.get("/").bearer(&old).await.assert_status(401);
     gateway.get("/").bearer(&new).await.assert_status(200);
 }

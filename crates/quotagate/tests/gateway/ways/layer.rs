@@ -8,11 +8,14 @@ use axum::Router;
 use axum::body::Body;
 use axum::routing::get;
 use http::{Request, Response, Uri};
-use quotagate_tower::{Profile, QuotagateLayer};
+use quotagate_db::{AuditLog, AuditSettings, Database, Directory};
+use quotagate_servers::Postgres;
+use quotagate_tower::limiter::{ManualClock, Settings};
+use quotagate_tower::{Gate, Limiter, Policy, Profile, QuotagateLayer, Source, TrustedProxies};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use crate::support::{Call, budget};
+use crate::support::{Call, Scratch, Setup, assert_mentions, budget, until};
 
 pub(super) async fn serve(app: Router) -> SocketAddr {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -82,9 +85,6 @@ async fn the_ready_service_is_the_one_called_and_its_error_comes_through() {
 
 #[tokio::test(start_paused = true)]
 async fn expired_counters_are_freed_with_no_further_request() {
-    use quotagate_tower::limiter::{ManualClock, Settings};
-    use quotagate_tower::{Gate, Limiter, Policy, Source, TrustedProxies};
-
     let (policy, clock) = (Policy::load(&Source::new("policy", ""), None).unwrap(), ManualClock::default());
     let limiter = Limiter::new(policy, Settings { clock: clock.clone().into(), ..Settings::default() });
     let layer = QuotagateLayer::new(Gate::new(limiter, TrustedProxies::None))
@@ -94,4 +94,54 @@ async fn expired_counters_are_freed_with_no_further_request() {
     clock.advance(two_windows.as_micros() as i64);
     tokio::time::sleep(two_windows).await;
     assert_eq!(layer.limiter().usage().subjects, 0);
+}
+
+fn load(text: &str) -> Policy {
+    Policy::load(&Source::new("policy", text), None).unwrap()
+}
+
+fn gate(policy: &str) -> Gate {
+    Gate::new(Limiter::new(load(policy), Settings::default()), TrustedProxies::None)
+}
+
+#[tokio::test]
+async fn a_policy_that_needs_what_the_gate_lacks_is_an_error_on_every_way_in() {
+    for (policy, mention) in [
+        (&*budget("quota", 1, "durable = true"), "`quota` is `durable`"),
+        ("[[route]]\nmatch = \"POST /a\"\nidempotency = true", "with_idempotency"),
+        ("[identity.jwt]\npublic_key = \"junk\"", "identity.jwt"),
+        ("[identity.verify]\nurl = \"/whoami\"\ncookies = \"session\"", "whole URL"),
+    ] {
+        assert_mentions(&QuotagateLayer::from_policy(policy).err().unwrap().to_string(), &[mention]);
+        assert_mentions(&QuotagateLayer::try_new(gate(policy)).err().unwrap().to_string(), &[mention]);
+
+        let layer = QuotagateLayer::new(gate(policy)).with_peer(|_| Some([192, 0, 2, 1].into()));
+        assert_eq!(call(&layer).await, Ok(500));
+        layer.limiter().reload(load(&budget("api", 1, ""))).unwrap();
+        assert_eq!(call(&layer).await, Err(true));
+        assert_mentions(&layer.limiter().reload(load(policy)).unwrap_err().to_string(), &[mention]);
+        assert_eq!(call(&layer).await, Ok(429), "the old policy stays");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_layer_follows_a_gateways_revocations_and_resets() {
+    let postgres = Postgres::start().unwrap();
+    let url = postgres.fresh_database().unwrap();
+    let (gateway, _upstream) = Setup::new("").database(&url).serve().await;
+    let key = gateway.key("ada").await;
+
+    let scratch = Scratch::new();
+    let database = Database::open(&scratch.path("data"), Some(&url)).await.unwrap();
+    let audit = AuditLog::start(database.clone(), AuditSettings::default(), jiff::Timestamp::now).unwrap();
+    let gate = gate(&budget("api", 1, "")).with_database(Directory::load(database).await.unwrap(), audit);
+    let address = serve(Router::new().route("/", get(async || "ok")).layer(QuotagateLayer::new(gate))).await;
+    let status = async || Call::new(address, "GET /").bearer(&key.secret).await.status;
+    assert_eq!([status().await, status().await], [200, 429]);
+
+    gateway.cli(&["reset", "ada"]).await;
+    until("the reset to arrive", async || status().await == 200).await;
+    gateway.cli(&["keys", "revoke", &key.id]).await;
+    until("the revocation to arrive", async || status().await == 401).await;
 }

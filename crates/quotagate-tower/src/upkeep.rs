@@ -1,0 +1,76 @@
+//! What a layer does by itself: it checks that its gate can serve a policy, and keeps the gate current.
+
+use std::sync::Weak;
+use std::time::Duration;
+
+use quotagate_core::Policy;
+
+use crate::gate::Gate;
+use crate::identify::check_identity;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+impl Gate {
+    /// A check that says why this gate cannot serve a policy, if it cannot.
+    pub(crate) fn policy_check(&self) -> impl Fn(&Policy) -> Result<(), String> + use<> {
+        #[cfg(feature = "sql")]
+        let has_records = self.shaper.records.is_some();
+        #[cfg(not(feature = "sql"))]
+        let has_records = false;
+        #[cfg(feature = "identity")]
+        let has_upstream_url = !self.identifier.tokens.upstream_url.is_empty();
+        #[cfg(not(feature = "identity"))]
+        let has_upstream_url = false;
+
+        move |policy| {
+            check_identity(policy)?;
+            let verify = policy.identity().verify.as_ref();
+            if !has_upstream_url && verify.is_some_and(|verify| verify.url.scheme().is_none()) {
+                return Err("[identity.verify] has a path for its `url`: give a whole URL, or use `Gate::with_upstream_url`".into());
+            }
+            if !has_records
+                && policy.route_outlines().iter().any(|route| route.idempotency.flatten().is_some())
+            {
+                return Err(
+                    "a route has `idempotency`, which needs a database: see `Gate::with_idempotency`".into(),
+                );
+            }
+            Ok(())
+        }
+    }
+}
+
+/// Frees expired counters, for as long as the gate is in use.
+pub(crate) async fn tidy(gate: Weak<Gate>) {
+    while gate.upgrade().map(|gate| gate.limiter.tidy()).is_some() {
+        tokio::time::sleep(INTERVAL).await;
+    }
+}
+
+/// Takes up the keys, users and resets that other nodes have changed, for as long as the gate is in use.
+#[cfg(feature = "sql")]
+pub(crate) async fn follow_other_nodes(gate: Weak<Gate>) {
+    while let Some(directory) = gate.upgrade().and_then(|gate| gate.identifier.directory.clone()) {
+        match (directory.refresh().await, gate.upgrade()) {
+            (Ok(resets), Some(gate)) => resets.iter().for_each(|reset| gate.limiter.reset_own(whose(reset))),
+            (Ok(_), None) => {}
+            (Err(error), _) => {
+                quotagate_limiter::warn_rarely!(%error, "cannot read changes; known keys keep working")
+            }
+        }
+        tokio::time::sleep(INTERVAL).await;
+    }
+}
+
+/// The counters that a reset is for.
+#[cfg(feature = "sql")]
+pub fn whose(reset: &quotagate_db::Reset) -> quotagate_core::Whose<'_> {
+    use quotagate_core::Whose;
+    use quotagate_db::Reset;
+
+    match reset {
+        Reset::User(user) => Whose::User(user),
+        Reset::Address(address) => Whose::Address(*address),
+        Reset::All => Whose::Everyone,
+    }
+}
