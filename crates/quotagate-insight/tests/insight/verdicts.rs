@@ -111,8 +111,13 @@ fn a_comparison_shows_who_gains_and_who_loses() {
 
 #[test]
 fn a_suggested_burst_is_enough_for_a_key_with_a_lower_limit() {
-    let policy =
-        |burst| budget("api", 100, &format!("algorithm = \"bucket\"\nkey_default = 10\nburst = {burst}"));
+    let policy = |burst| {
+        budget(
+            "api",
+            100,
+            &format!("algorithm = \"bucket\"\nper = \"key\"\nkey_default = 10\nburst = {burst}"),
+        )
+    };
     let log = line(1, 0, "GET /", 200).repeat(5);
     assert_eq!(replay(&policy(20), &log)["suggestions"][0]["max"], 50);
     assert_eq!([49, 50].map(|burst| replay(&policy(burst), &log)["refused"].clone()), [1, 0]);

@@ -67,7 +67,7 @@ async fn a_low_limit_leaves_room_for_one_request() {
 #[tokio::test]
 async fn explain_and_docs_show_each_burst() {
     let scratch = Scratch::new();
-    scratch.write("policy.toml", &policy(""));
+    scratch.write("policy.toml", policy(""));
     let explained =
         scratch.run(&["explain", "policy.toml", "GET /", "--role", "enterprise"], 0).await.stdout();
     assert_mentions(&explained, &["4 per 30 days, 8 at once", "10 per 30 days, 20 at once"]);

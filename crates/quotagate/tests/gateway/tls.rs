@@ -100,10 +100,10 @@ async fn a_renewed_certificate_is_served_and_a_bad_one_is_not() {
     let (old, new) = (Certificate::new("127.0.0.1"), Certificate::new("127.0.0.1"));
     let (gateway, _upstream) = with_tls(&old.pem(), &old.key_pem()).serve().await;
     gateway.logs_after("certificate reloaded", || gateway.signal(rustix::process::Signal::HUP)).await;
-    gateway.logs_after("certificate not reloaded", || gateway.scratch.replace("cert.pem", &new.pem())).await;
+    gateway.logs_after("certificate not reloaded", || gateway.scratch.replace("cert.pem", new.pem())).await;
     let mut kept = old.connect(gateway.address(), Protocol::Http1).await;
 
-    gateway.logs_after("certificate reloaded", || gateway.scratch.replace("key.pem", &new.key_pem())).await;
+    gateway.logs_after("certificate reloaded", || gateway.scratch.replace("key.pem", new.key_pem())).await;
     new.connect(gateway.address(), Protocol::Http2).await.send(gateway.get("/")).await.assert_status(200);
     kept.send(gateway.get("/")).await.assert_status(200);
 }

@@ -78,7 +78,7 @@ async fn a_new_secret_takes_effect_when_its_file_changes() {
     let (gateway, _upstream) = Setup::new(&policy).file("signing", &format!("{SECRET}\r\n")).serve().await;
     let (old, new) = (signed_with(SECRET, json!({})), signed_with(&SECRET.repeat(2), json!({})));
     gateway.get("/").bearer(&old).await.assert_status(200);
-    gateway.logs_after("policy reloaded", || gateway.scratch.replace("signing", &SECRET.repeat(2))).await;
+    gateway.logs_after("policy reloaded", || gateway.scratch.replace("signing", SECRET.repeat(2))).await;
     gateway.get("/").bearer(&old).await.assert_status(401);
     gateway.get("/").bearer(&new).await.assert_status(200);
 }
