@@ -16,7 +16,10 @@ pub fn number(value: u64) -> String {
 }
 
 /// `2027-01-31T09:00:58.200Z`, as in audit records. With a fixed number of decimals, times sort as text.
-pub(crate) fn serialize_time<S: serde::Serializer>(time: &jiff::Timestamp, out: S) -> Result<S::Ok, S::Error> {
+pub(crate) fn serialize_time<S: serde::Serializer>(
+    time: &jiff::Timestamp,
+    out: S,
+) -> Result<S::Ok, S::Error> {
     out.collect_str(&format_args!("{time:.3}"))
 }
 

@@ -3,6 +3,7 @@
 
 mod postgres;
 mod redis;
+mod relay;
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
@@ -11,6 +12,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub use postgres::Postgres;
 pub use redis::{Redis, RedisCluster, RedisSentinels};
+pub use relay::Relay;
 
 /// Has `openssl` write a certificate for the loopback address.
 const SELF_SIGNED: &str = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=scratch \

@@ -60,7 +60,8 @@ async fn a_flood_pushes_out_only_its_own_records(setup: impl Fn(&str) -> Setup) 
 async fn a_flood_leaves_room_in_the_queue_for_others() {
     let mut server = Postgres::start().unwrap();
     let setup = Setup::new(&budget("api", 1, "")).database(&server.fresh_database().unwrap());
-    let (gateway, _upstream) = setup.flags(&["--trust-proxy", "loopback", "--audit-queue", "1MiB"]).serve().await;
+    let (gateway, _upstream) =
+        setup.flags(&["--trust-proxy", "loopback", "--audit-queue", "1MiB"]).serve().await;
     let quiet = gateway.key("ada").await;
     let loud = gateway.key("mallory").await;
     server.stop().unwrap();
