@@ -60,7 +60,8 @@ impl Database {
             Some(options) => Pools::postgres(options).await?,
             None => Pools::sqlite(&folder.sqlite_file()?),
         };
-        let instance_id = migrate::run(pools.writes.session().await?).await?;
+        let instance_id = migrate::run(pools.writes.session().await?, &folder).await?;
+        folder.remember_database(&instance_id);
         Ok(Self(Arc::new(Inner { pools, instance_id, folder })))
     }
 

@@ -43,6 +43,27 @@ pub enum Error {
     /// The database is away, frozen, busy or full. A change may or may not have been made.
     #[error("the database is unavailable: {0}")]
     Unavailable(String),
+    /// The database did not take a change to a key or user. The change is in force on this node all the same,
+    /// and [`Directory::store_pending`](crate::Directory::store_pending) stores it later.
+    #[error(
+        "the change is in force on this node, but is not stored yet, because {cause}; it is stored, and reaches \
+         other nodes, when the database works again{}",
+        if *survives_restart { "" } else { ", unless this gateway stops first" }
+    )]
+    Pending {
+        /// Whether the data folder has a copy.
+        survives_restart: bool,
+        /// Why the database did not take it.
+        cause: Box<Error>,
+    },
+    /// The data folder has been used, but its SQLite database is gone.
+    #[error(
+        "the data folder {} has been used, but its quotagate.db is missing or empty, so every key and user would \
+         be gone; restore that file from a backup, or add --database if this gateway uses PostgreSQL. To start \
+         with no keys, empty the folder or give another --data",
+        .0.display()
+    )]
+    DatabaseMissing(PathBuf),
     /// Another process holds the data folder.
     #[error("another gateway is using the data folder {}; stop it, or give this one its own", .0.display())]
     FolderInUse(PathBuf),
@@ -90,6 +111,11 @@ fn fate(kept_in: Option<&Path>) -> String {
 impl Error {
     pub(crate) fn invalid(field: &'static str, problem: impl Into<String>) -> Self {
         Self::Invalid { field, problem: problem.into() }
+    }
+
+    /// Whether the call itself was sound.
+    pub(crate) fn is_database_fault(&self) -> bool {
+        matches!(self, Self::Unavailable(_) | Self::Failed(_))
     }
 
     pub(crate) fn timed_out() -> Self {

@@ -1,12 +1,15 @@
 //! The data folder: private to its owner, and held by one gateway at a time.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io;
+use std::io::{self, Write};
 #[cfg(unix)]
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::{Error, Result};
+
+/// Holds the id of the database that the folder was last used with.
+const DATABASE_ID: &str = "database-id";
 
 #[derive(Debug)]
 pub(crate) struct Folder {
@@ -32,8 +35,48 @@ impl Folder {
     /// Makes SQLite's file, whose permissions SQLite then gives to its journal.
     pub(crate) fn sqlite_file(&self) -> Result<PathBuf> {
         let file = self.path.join("quotagate.db");
+        // SQLite would delete the journal of an empty file, and with it the last chance of a rescue.
+        if self.is_empty("quotagate.db") && (self.was_used() || !self.is_empty("quotagate.db-wal")) {
+            return Err(self.database_missing());
+        }
         // An absolute name cannot be mistaken for one of SQLite's `file:` URIs.
         private_file(&file).and_then(|_| file.canonicalize()).map_err(|cause| unusable(&self.path, cause))
+    }
+
+    /// Whether a gateway has run on it. The first release wrote no id, but did save its counts.
+    pub(crate) fn was_used(&self) -> bool {
+        [DATABASE_ID, "counts"].iter().any(|name| self.file(name).exists())
+    }
+
+    pub(crate) fn database_missing(&self) -> Error {
+        Error::DatabaseMissing(self.path.clone())
+    }
+
+    /// Marks the folder as used, and warns if that was with another database.
+    pub(crate) fn remember_database(&self, id: &str) {
+        let file = self.file(DATABASE_ID);
+        let earlier = fs::read_to_string(&file).unwrap_or_default();
+        if earlier == id {
+            return;
+        }
+        if !earlier.is_empty() {
+            tracing::warn!(
+                "this is not the database that the data folder was last used with: it lacks that one's keys and users"
+            );
+        }
+        // A full disk must not stop the start.
+        if let Err(error) = private_file(&file)
+            .and_then(|mut file| file.set_len(0).and_then(|()| file.write_all(id.as_bytes())))
+        {
+            tracing::warn!(%error, file = %file.display(), "cannot note which database is in use");
+        }
+    }
+
+    fn is_empty(&self, name: &str) -> bool {
+        match fs::metadata(self.file(name)) {
+            Ok(file) => file.len() == 0,
+            Err(error) => error.kind() == io::ErrorKind::NotFound,
+        }
     }
 
     pub(crate) fn release(&self) {

@@ -1,5 +1,6 @@
 //! Versioned migrations, applied in one transaction by whichever node comes first.
 
+use crate::folder::Folder;
 use crate::session::{Session, values};
 use crate::{Error, Result};
 
@@ -30,7 +31,7 @@ const MIGRATIONS: &[Migration] = &[
 const ADVISORY_LOCK: i64 = 0x7175_6f74_6167_6174;
 
 /// Brings the tables up to date and returns the instance id.
-pub(crate) async fn run(session: Session) -> Result<String> {
+pub(crate) async fn run(session: Session, folder: &Folder) -> Result<String> {
     let mut tx = session.begin_write().await?;
     tx.be_patient();
     if tx.is_postgres() {
@@ -43,6 +44,10 @@ pub(crate) async fn run(session: Session) -> Result<String> {
     let known = MIGRATIONS.len() as i64;
     if found > known {
         return Err(Error::NewerRelease { found, known });
+    }
+    // A copy of SQLite's file without its journal can be a database with no tables.
+    if found == 0 && !tx.is_postgres() && folder.was_used() {
+        return Err(folder.database_missing());
     }
     for (version, migration) in (1_i64..).zip(MIGRATIONS).skip(found as usize) {
         tx.run(migration.statements).await?;

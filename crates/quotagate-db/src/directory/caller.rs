@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use smol_str::SmolStr;
 
+use super::change::{Edit, KeyChange};
 use super::key_facts::KeyFacts;
 use super::secret::Digest;
 use super::{User, fields};
@@ -112,6 +113,25 @@ impl Caller {
         }
     }
 
+    pub(super) fn apply(&mut self, change: &KeyChange) {
+        let mut scopes = self.scopes().to_vec();
+        let mut limit = self.key_limit();
+        Edit::apply(change.scopes.as_ref(), &mut scopes);
+        Edit::apply(change.limit.as_ref(), &mut limit);
+        let extras = self.extras.get_or_insert_default();
+        extras.revoked |= change.revoked_at.is_some();
+        extras.scopes = scopes.into();
+        extras.limit = limit.and_then(NonZeroU64::new);
+    }
+
+    pub(super) fn is_revoked(&self) -> bool {
+        self.extras.as_ref().is_some_and(|extras| extras.revoked)
+    }
+
+    pub(super) fn is_live(&self, now_ms: i64) -> bool {
+        self.admits(&self.digest, now_ms).is_ok()
+    }
+
     /// The digests that it is found under.
     pub(super) fn digests(&self) -> impl Iterator<Item = &Digest> {
         std::iter::once(&self.digest).chain(self.old_secret().map(|(digest, _)| digest))
@@ -123,7 +143,7 @@ impl Caller {
 
     /// Whether `digest`, which is one of its own, signs in.
     pub(super) fn admits(&self, digest: &Digest, now_ms: i64) -> Result<(), Rejection> {
-        if self.extras.as_ref().is_some_and(|extras| extras.revoked) {
+        if self.is_revoked() {
             Err(Rejection::Revoked)
         } else if now_ms >= self.expires_ms
             || self.old_secret().is_some_and(|(old, ends_ms)| old == digest && now_ms >= *ends_ms)

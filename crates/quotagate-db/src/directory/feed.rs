@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::change::KeyChange;
 use super::key_facts::KeyFacts;
 use super::{Directory, fields, users};
 use crate::Result;
@@ -34,7 +35,12 @@ impl Directory {
     /// once. After an error, memory keeps what it has and the next call catches up.
     pub async fn refresh(&self) -> Result<Vec<Reset>> {
         let mut applied = self.0.applied.lock().await;
-        if CHANGES.get(&mut self.0.database.read().await?).await? <= *applied {
+        let latest = CHANGES.get(&mut self.0.database.read().await?).await?;
+        if latest < *applied {
+            self.revoke_again_after(latest);
+            *applied = latest;
+        }
+        if latest == *applied {
             return Ok(Vec::new());
         }
         let mut snapshot = self.0.database.snapshot().await?;
@@ -66,6 +72,21 @@ impl Directory {
         let resets = notices.iter().map(|(json,)| serde_json::from_str(json)).collect::<Result<_, _>>()?;
         *applied = latest;
         Ok(resets)
+    }
+
+    /// The database has lost its commits after `latest`, to a failover or a restored backup. A key that was
+    /// revoked must not work again when a node restarts.
+    fn revoke_again_after(&self, latest: i64) {
+        let keys = self.0.memory.revoked_after(latest);
+        tracing::warn!(
+            revocations = keys.len(),
+            "the database has lost its last changes; storing the revocations again"
+        );
+        for key in keys {
+            // The numbers of changes keep up with the clock.
+            let time = Timestamp::from_millisecond(key.seq / 1000).unwrap_or_default();
+            self.0.memory.hold_key_change(key.key_id(), KeyChange::revocation(time));
+        }
     }
 
     /// Tells the other nodes to clear counts. This node's [`refresh`](Self::refresh) does not return the

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::change::{Edit, KeyChange};
 use super::key_row::KeyRow;
 use super::{Directory, IssuedKey, Key, KeyCaps, KeyFilter, KeyUpdate, NewKey, fields, secret};
 use crate::session::{Session, values};
@@ -85,16 +86,25 @@ impl Directory {
         Ok(Page::of(rows.into_iter().map(|row| (row.number, row.key)).collect(), wanted))
     }
 
-    /// Ends a key for good, with any old secret. Revoking it again changes nothing.
+    /// Ends a key for good, with any old secret. Revoking it again changes nothing. The key stops working on
+    /// this node before the database is asked, so also if this fails with [`Error::Pending`].
     pub async fn revoke_key(&self, id: &str, now: Timestamp) -> Result<Key> {
-        self.change_key(id, now, |row| {
-            row.key.revoked_at.get_or_insert(as_stored(now)?);
+        let revocation = KeyChange::revocation(as_stored(now)?);
+        if self.known_key(id).is_some_and(|key| !key.is_revoked()) {
+            self.0.memory.hold_key_change(id, revocation.clone());
+        }
+        let revoke = |row: &mut KeyRow| {
+            revocation.apply(&mut row.key);
             Ok(())
-        })
-        .await
+        };
+        match self.change_key(id, now, revoke).await {
+            Err(cause) => Err(self.failed(cause, !self.0.memory.key_changes(id).is_empty()).await),
+            revoked => revoked,
+        }
     }
 
     /// Gives a live key a new secret. The present one works until `grace` is over; any earlier one ends now.
+    /// A rotation is never pending, since no one would have the new secret.
     pub async fn rotate_key(&self, id: &str, grace: Duration, now: Timestamp) -> Result<IssuedKey> {
         let grace_ends = now.checked_add(grace).map_err(|_| Error::invalid("grace", "is too long"))?;
         let secret = secret::generate()?;
@@ -111,24 +121,34 @@ impl Directory {
         Ok(IssuedKey { key, secret })
     }
 
-    /// Changes a live key's name, scopes or figure.
+    /// Changes a live key's name, scopes or figure. It may fail with [`Error::Pending`].
     pub async fn update_key(&self, id: &str, update: KeyUpdate, now: Timestamp) -> Result<Key> {
-        self.change_key(id, now, |KeyRow { key, .. }| {
+        let KeyUpdate { name, scopes, limit } = update;
+        name.iter().try_for_each(|name| fields::text("name", name))?;
+        let scopes = scopes.map(|scopes| fields::words("scopes", scopes)).transpose()?;
+        fields::figure("limit", limit.flatten())?;
+        let change_from = |old_scopes: &[String], old_limit| KeyChange {
+            revoked_at: None,
+            name: name.clone(),
+            scopes: scopes.clone().and_then(|scopes| Edit::between(old_scopes.to_vec(), scopes)),
+            limit: limit.and_then(|limit| Edit::between(old_limit, limit)),
+        };
+        let update = |KeyRow { key, .. }: &mut KeyRow| {
             require_live(key, now)?;
-            if let Some(name) = update.name {
-                fields::text("name", &name)?;
-                key.name = name;
+            change_from(&key.scopes, key.limit).apply(key);
+            Ok(())
+        };
+        match (self.change_key(id, now, update).await, self.known_key(id)) {
+            (Err(cause), Some(key)) if cause.is_database_fault() && key.is_live(now.as_millisecond()) => {
+                self.0.memory.hold_key_change(id, change_from(key.scopes(), key.key_limit()));
+                Err(self.failed(cause, !self.0.memory.key_changes(id).is_empty()).await)
             }
-            if let Some(scopes) = update.scopes {
-                key.scopes = fields::words("scopes", scopes)?;
-            }
-            key.limit = update.limit.unwrap_or(key.limit);
-            fields::figure("limit", key.limit)
-        })
-        .await
+            (updated, _) => updated,
+        }
     }
 
-    async fn change_key(
+    /// Stores the key's pending changes, and then this one.
+    pub(super) async fn change_key(
         &self,
         id: &str,
         now: Timestamp,
@@ -136,10 +156,13 @@ impl Directory {
     ) -> Result<Key> {
         let (mut tx, seq) = self.begin_change(1, now).await?;
         let mut row = KeyRow::find(&mut tx, id).await?;
+        let pending = self.0.memory.key_changes(id);
+        pending.iter().for_each(|earlier| earlier.apply(&mut row.key));
         change(&mut row)?;
         row.seq = seq;
         row.update(&mut tx).await?;
         tx.commit().await?;
+        self.0.memory.forget_key_changes(id, &pending);
         self.0.memory.put_keys(std::slice::from_ref(&row));
         Ok(row.key)
     }

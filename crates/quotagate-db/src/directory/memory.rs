@@ -1,7 +1,8 @@
 //! The copy of keys and users that requests read.
 //!
 //! Every entry carries the number of its last change and gives way only to a higher one, so changes may
-//! arrive twice or out of order: from the call that made them, and from the feed.
+//! arrive twice or out of order: from the call that made them, and from the feed. Pending changes are
+//! laid over whatever arrives.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use foldhash::quality::RandomState;
 use hashbrown::HashTable;
 use parking_lot::{Mutex, RwLock};
 
+use super::change::{KeyChange, Pending, UserChange};
 use super::key_facts::KeyFacts;
 use super::secret::Digest;
 use super::{Caller, Rejection, User};
@@ -62,6 +64,7 @@ struct Index {
     keys: Vec<Listed>,
     by_id: HashTable<usize>,
     latest_of_user: HashTable<usize>,
+    pending: Pending,
 }
 
 struct Listed {
@@ -91,21 +94,83 @@ impl Memory {
         self.users.read(self.hasher.hash_one(id), |(_, user)| user.id == id, |(_, user)| Arc::clone(user))
     }
 
-    pub(super) fn key_limit(&self, id: &str) -> Option<u64> {
+    pub(super) fn key(&self, id: &str) -> Option<Arc<Caller>> {
         let index = self.index.lock();
-        let at = index.by_id.find(self.hasher.hash_one(id), |&at| index.keys[at].caller.key_id() == id)?;
-        index.keys[*at].caller.key_limit()
+        Some(Arc::clone(&index.keys[self.position(&index, id)?].caller))
     }
 
-    pub(super) fn put_user(&self, seq: i64, user: User) {
+    fn position(&self, index: &Index, id: &str) -> Option<usize> {
+        index.by_id.find(self.hasher.hash_one(id), |&at| index.keys[at].caller.key_id() == id).copied()
+    }
+
+    /// The keys that are revoked and were last changed after the change `seq`.
+    pub(super) fn revoked_after(&self, seq: i64) -> Vec<Arc<Caller>> {
+        let index = self.index.lock();
+        let callers = index.keys.iter().map(|listed| &listed.caller);
+        callers.filter(|caller| caller.seq > seq && caller.is_revoked()).cloned().collect()
+    }
+
+    pub(super) fn pending(&self) -> Pending {
+        self.index.lock().pending.clone()
+    }
+
+    pub(super) fn key_changes(&self, id: &str) -> Vec<KeyChange> {
+        self.index.lock().pending.keys.of(id).to_vec()
+    }
+
+    pub(super) fn user_changes(&self, id: &str) -> Vec<UserChange> {
+        self.index.lock().pending.users.of(id).to_vec()
+    }
+
+    /// Applies a change to a known key, and keeps it as pending.
+    pub(super) fn hold_key_change(&self, id: &str, change: KeyChange) {
         let mut index = self.index.lock();
-        let user = Arc::new(user);
-        let hash = self.hasher.hash_one(user.id.as_str());
-        let is_user = |(_, known): &(i64, Arc<User>)| known.id == user.id;
-        if self.users.read(hash, is_user, |(known, _)| *known >= seq) == Some(true) {
+        let Some(at) = self.position(&index, id) else { return };
+        let mut caller = Caller::clone(&index.keys[at].caller);
+        caller.apply(&change);
+        self.replace(&mut index.keys[at], caller);
+        index.pending.keys.add(id, change);
+    }
+
+    pub(super) fn hold_user_change(&self, id: &str, change: UserChange) {
+        let mut index = self.index.lock();
+        let (seq, mut user) = self.numbered_user(id).unwrap_or_else(|| (0, User::new(id)));
+        change.apply(&mut user);
+        self.publish_user(&mut index, seq, user);
+        index.pending.users.add(id, change);
+    }
+
+    pub(super) fn forget_key_changes(&self, id: &str, stored: &[KeyChange]) {
+        self.index.lock().pending.keys.remove(id, stored);
+    }
+
+    pub(super) fn forget_user_changes(&self, id: &str, stored: &[UserChange]) {
+        self.index.lock().pending.users.remove(id, stored);
+    }
+
+    fn numbered_user(&self, id: &str) -> Option<(i64, User)> {
+        self.users.read(
+            self.hasher.hash_one(id),
+            |(_, user)| user.id == id,
+            |(seq, user)| (*seq, User::clone(user)),
+        )
+    }
+
+    pub(super) fn put_user(&self, seq: i64, mut user: User) {
+        let mut index = self.index.lock();
+        if self.numbered_user(&user.id).is_some_and(|(known, _)| known >= seq) {
             return;
         }
-        self.users.put(hash, is_user, (seq, Arc::clone(&user)));
+        for change in index.pending.users.of(&user.id) {
+            change.apply(&mut user);
+        }
+        self.publish_user(&mut index, seq, user);
+    }
+
+    fn publish_user(&self, index: &mut Index, seq: i64, user: User) {
+        let user = Arc::new(user);
+        let hash = self.hasher.hash_one(user.id.as_str());
+        self.users.put(hash, |(_, known)| known.id == user.id, (seq, Arc::clone(&user)));
 
         let mut next =
             index.latest_of_user.find(hash, |&at| index.keys[at].caller.user() == user.id).copied();
@@ -121,7 +186,7 @@ impl Memory {
     /// Makes room for `count` more keys. A table that grows must visit every key that it holds.
     pub(super) fn reserve_keys(&self, count: usize) {
         let mut index = self.index.lock();
-        let Index { keys, by_id, latest_of_user } = &mut *index;
+        let Index { keys, by_id, latest_of_user, .. } = &mut *index;
         keys.reserve(count);
         by_id.reserve(count, |&at| self.hasher.hash_one(keys[at].caller.key_id()));
         latest_of_user.reserve(count, |&at| self.hasher.hash_one(keys[at].caller.user()));
@@ -130,14 +195,16 @@ impl Memory {
 
     pub(super) fn put_keys<'a>(&self, rows: impl IntoIterator<Item = impl Into<KeyFacts<'a>>>) {
         let mut index = self.index.lock();
-        let Index { keys, by_id, latest_of_user } = &mut *index;
+        let Index { keys, by_id, latest_of_user, pending } = &mut *index;
         let hash = |text: &str| self.hasher.hash_one(text);
         for row in rows {
             let row = &row.into();
             let (id, user) = (&*row.id, &*row.user);
             if let Some(&at) = by_id.find(hash(id), |&at| keys[at].caller.key_id() == id) {
                 if keys[at].caller.seq < row.seq {
-                    self.replace(&mut keys[at], Caller::new(row, self.user(user)));
+                    let mut caller = Caller::new(row, self.user(user));
+                    pending.keys.of(id).iter().for_each(|change| caller.apply(change));
+                    self.replace(&mut keys[at], caller);
                 }
                 continue;
             }

@@ -1,6 +1,7 @@
 //! Keys and users: stored in the database, and read from a copy in memory.
 
 mod caller;
+mod change;
 mod feed;
 mod fields;
 mod key;
@@ -8,6 +9,8 @@ mod key_facts;
 mod key_row;
 mod keys;
 mod memory;
+mod pending;
+mod pending_file;
 mod secret;
 mod users;
 
@@ -24,7 +27,8 @@ use crate::{Database, Result};
 /// Every key and user. Cheap to clone.
 ///
 /// A change made through it holds on this node when the call returns, and on another node after that
-/// node's next [`refresh`](Self::refresh).
+/// node's next [`refresh`](Self::refresh). If the database cannot take a revocation or an update, it
+/// still holds on this node: see [`Error::Pending`](crate::Error::Pending).
 #[derive(Clone)]
 pub struct Directory(Arc<Inner>);
 
@@ -35,16 +39,20 @@ struct Inner {
     node: i64,
     /// Memory holds every change up to this one.
     applied: tokio::sync::Mutex<i64>,
+    pending_file: tokio::sync::Mutex<pending_file::PendingFile>,
 }
 
 impl Directory {
     /// Reads every key and user into memory.
     pub async fn load(database: Database) -> Result<Self> {
         let node = getrandom::u64()?.cast_signed();
+        let (file, left) = pending_file::PendingFile::open(&database)?;
+        let memory = memory::Memory::new();
         let directory =
-            Self(Arc::new(Inner { database, memory: memory::Memory::new(), node, applied: 0.into() }));
+            Self(Arc::new(Inner { database, memory, node, applied: 0.into(), pending_file: file.into() }));
         // Resets from before this node started are not meant for it.
         directory.refresh().await?;
+        directory.resume_pending(&left).await;
         Ok(directory)
     }
 
@@ -53,9 +61,14 @@ impl Directory {
         self.0.memory.authenticate(&secret::digest(secret), now_ms)
     }
 
+    /// The key with this id, with no query. It may be revoked or expired.
+    pub fn known_key(&self, id: &str) -> Option<Arc<Caller>> {
+        self.0.memory.key(id)
+    }
+
     /// A key's own figure, with no query.
     pub fn key_limit(&self, id: &str) -> Option<u64> {
-        self.0.memory.key_limit(id)
+        self.known_key(id)?.key_limit()
     }
 
     /// The roles, organisation and figures of a user, with no query. `None` if they were never set.

@@ -1,11 +1,13 @@
 //! Users: their roles, organisation and negotiated figures.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::change::UserChange;
 use super::{Directory, fields};
 use crate::session::{Session, Value, values};
 use crate::{Error, Page, Paging, Result};
@@ -27,6 +29,12 @@ pub struct User {
     pub limits: BTreeMap<String, u64>,
 }
 
+impl User {
+    pub(super) fn new(id: &str) -> Self {
+        Self { id: id.into(), ..Self::default() }
+    }
+}
+
 /// Changes to a user. An absent field stays as it is.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -42,17 +50,34 @@ pub struct UserUpdate {
 }
 
 impl Directory {
-    /// Changes a user, making them if they are new.
+    /// Changes a user, making them if they are new. It may fail with [`Error::Pending`].
     pub async fn set_user(&self, id: &str, update: UserUpdate, now: Timestamp) -> Result<User> {
         fields::id("user", id)?;
+        match self.change_user(id, update.clone(), now).await {
+            Err(cause) if cause.is_database_fault() => {
+                let before = self.user(id).map_or_else(|| User::new(id), Arc::unwrap_or_clone);
+                let mut after = before.clone();
+                update.apply(&mut after)?;
+                self.0.memory.hold_user_change(id, UserChange::between(&before, &after));
+                Err(self.failed(cause, !self.0.memory.user_changes(id).is_empty()).await)
+            }
+            changed => changed,
+        }
+    }
+
+    /// Stores the user's pending changes, and then this one.
+    pub(super) async fn change_user(&self, id: &str, update: UserUpdate, now: Timestamp) -> Result<User> {
         let (mut tx, seq) = self.begin_change(1, now).await?;
-        let mut user = find(&mut tx, id).await?.unwrap_or_else(|| User { id: id.into(), ..User::default() });
+        let mut user = find(&mut tx, id).await?.unwrap_or_else(|| User::new(id));
+        let pending = self.0.memory.user_changes(id);
+        pending.iter().for_each(|earlier| earlier.apply(&mut user));
         update.apply(&mut user)?;
         let sql = "INSERT INTO users (id, seq, roles, org, limits) VALUES ($1, $2, $3, $4, $5) \
                    ON CONFLICT (id) DO UPDATE SET seq = $2, roles = $3, org = $4, limits = $5";
         let limits = serde_json::to_string(&user.limits)?;
         tx.execute(sql, &values![id, seq, user.roles.join(","), user.org.as_deref(), limits]).await?;
         tx.commit().await?;
+        self.0.memory.forget_user_changes(id, &pending);
         self.0.memory.put_user(seq, user.clone());
         Ok(user)
     }

@@ -163,10 +163,15 @@ impl Idempotency {
     }
 
     /// Writes the endings that still wait, and gives up this node's lease. Call it when no request is left.
-    pub async fn close(&self) {
-        let (reply, closed) = oneshot::channel();
+    pub async fn close(&self) -> Result<()> {
+        let (reply, written) = oneshot::channel();
         let _ = self.0.jobs.send(Job::Close(reply));
-        let _ = timeout(TIMEOUT, closed).await;
+        if timeout(TIMEOUT, written).await.is_err() {
+            let what = "the outcomes of the last idempotent requests".into();
+            return Err(Error::NotStored { what, kept_in: None, cause: Error::timed_out().into() });
+        }
+        let _ = timeout(TIMEOUT, self.0.jobs.closed()).await;
+        Ok(())
     }
 }
 

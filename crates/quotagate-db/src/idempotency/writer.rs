@@ -93,7 +93,8 @@ impl Writer {
                 }
             }
             if let Some(reply) = closed.take() {
-                let _ = (self.resign().await, reply.send(()));
+                let _ = reply.send(());
+                let _ = self.resign().await;
                 return;
             }
             if self.sweep_at <= Instant::now() && !self.sweep().await.is_ok_and(|rows| rows == SWEEP_ROWS) {

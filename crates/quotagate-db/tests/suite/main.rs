@@ -27,6 +27,7 @@ mod audit_upkeep;
 mod keys;
 mod opening;
 mod outages;
+mod pending;
 mod site;
 mod users;
 

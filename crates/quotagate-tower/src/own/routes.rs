@@ -99,16 +99,19 @@ impl Visit<'_> {
             (&self.gate.identifier.directory, self.caller().and_then(|caller| caller.key()), self.proof)
         {
             let now = jiff::Timestamp::from_microsecond(self.now.wall).unwrap_or_default();
-            directory.revoke_key(key, now).await.map_err(|error| {
-                tracing::warn!(%error, key, "a caller could not revoke their key");
-                let detail = "The key could not be revoked, and still works. Try again.";
-                Problem::new(StatusCode::SERVICE_UNAVAILABLE, "database_unavailable", detail)
-            })?;
+            // The caller has just used the key, so this node knows it and stops it whatever the database says.
+            let revoked = directory.revoke_key(key, now).await;
+            let status =
+                if revoked.is_ok() { StatusCode::NO_CONTENT } else { StatusCode::SERVICE_UNAVAILABLE };
             if let Some(audit) = &self.gate.recorder.audit {
                 let event = quotagate_db::Event::Admin { action: "key.revoke", target: key };
-                audit.record(quotagate_db::Entry { event, ..self.entry(StatusCode::NO_CONTENT.as_u16(), 0) });
+                audit.record(quotagate_db::Entry { event, ..self.entry(status.as_u16(), 0) });
             }
-            return Ok(no_content());
+            return revoked.map(|_| no_content()).map_err(|error| {
+                tracing::warn!(%error, key, "a caller's revocation of their key was not stored");
+                let detail = "The key is revoked here, but other servers may accept it until the database works again.";
+                Problem::new(status, "database_unavailable", detail)
+            });
         }
         Err(Problem::bad_request("Only an API key of the gateway can be revoked here."))
     }

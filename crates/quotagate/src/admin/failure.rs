@@ -73,7 +73,7 @@ impl From<Error> for Failure {
             Error::NoSuchKey => Self::not_found(detail),
             Error::KeyEnded => Self::new(StatusCode::CONFLICT, "key_ended", detail),
             Error::TooManyKeys { .. } => Self::new(StatusCode::CONFLICT, "too_many_keys", detail),
-            Error::Unavailable(_) => Self::unavailable(detail),
+            Error::Unavailable(_) | Error::Pending { .. } => Self::unavailable(detail),
             _ => Self::internal(detail),
         }
     }

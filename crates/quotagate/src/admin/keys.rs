@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::{Extension, Json};
 use http::StatusCode;
-use quotagate_db::{Entry, IssuedKey, Key, KeyCaps, KeyFilter, KeyUpdate, NewKey, Page, Paging};
+use quotagate_db::{Entry, Error, IssuedKey, Key, KeyCaps, KeyFilter, KeyUpdate, NewKey, Page, Paging};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -43,9 +43,32 @@ impl Admin {
     }
 
     pub(crate) async fn revoke_key(&self, call: &Call, id: &str) -> Result<Key> {
-        let key = self.storage.directory.revoke_key(id, call.time).await?;
-        self.record_key(call, StatusCode::OK, "key.revoke", &key);
-        Ok(key)
+        let revoked = self.storage.directory.revoke_key(id, call.time).await;
+        self.record_change(call, "key.revoke", id, revoked)
+    }
+
+    /// A pending change is in force, so it has its record too.
+    fn record_change(
+        &self,
+        call: &Call,
+        action: &str,
+        id: &str,
+        changed: quotagate_db::Result<Key>,
+    ) -> Result<Key> {
+        match (&changed, self.storage.directory.known_key(id)) {
+            (Ok(key), _) => self.record_key(call, StatusCode::OK, action, key),
+            (Err(Error::Pending { .. }), Some(key)) => {
+                let entry = call.entry(StatusCode::SERVICE_UNAVAILABLE, action, id);
+                self.storage.audit.record(Entry {
+                    user: Some(key.user()),
+                    key: Some(id),
+                    item: key.item(),
+                    ..entry
+                });
+            }
+            _ => {}
+        }
+        Ok(changed?)
     }
 
     fn record_key(&self, call: &Call, status: StatusCode, action: &str, key: &Key) {
@@ -114,9 +137,8 @@ pub(super) async fn change_key(
     Segment(id): Segment,
     Body(update): Body<KeyUpdate>,
 ) -> Result<Json<Key>> {
-    let key = admin.storage.directory.update_key(&id, update, call.time).await?;
-    admin.record_key(&call, StatusCode::OK, "key.change", &key);
-    Ok(Json(key))
+    let changed = admin.storage.directory.update_key(&id, update, call.time).await;
+    Ok(Json(admin.record_change(&call, "key.change", &id, changed)?))
 }
 
 /// Revoke a key
@@ -142,7 +164,13 @@ pub(super) async fn rotate_key(
     Body(rotation): Body<Rotation>,
 ) -> Result<Json<IssuedKey>> {
     let grace = Duration::from_secs(rotation.grace_seconds.into());
-    let issued = admin.storage.directory.rotate_key(&id, grace, call.time).await?;
+    let issued =
+        admin.storage.directory.rotate_key(&id, grace, call.time).await.map_err(|error| match error {
+            Error::Unavailable(_) => Failure::unavailable(format!(
+                "{error}; the old secret still works on this node, but revoking the key stops it at once"
+            )),
+            other => other.into(),
+        })?;
     admin.record_key(&call, StatusCode::OK, "key.rotate", &issued.key);
     Ok(Json(issued))
 }

@@ -2,7 +2,7 @@
 
 use axum::{Extension, Json};
 use http::StatusCode;
-use quotagate_db::{Entry, Page, Paging, User, UserUpdate};
+use quotagate_db::{Entry, Error, Page, Paging, User, UserUpdate};
 
 use super::call::Call;
 use super::input::{Body, Query, Segment};
@@ -47,8 +47,11 @@ impl Admin {
             let fault = format!("is not a budget; the policy has {}", budgets.join(", "));
             return Err(Failure::invalid(&format!("limits.{name}"), fault));
         }
-        let user = self.storage.directory.set_user(id, update, call.time).await?;
-        self.storage.audit.record(Entry { user: Some(id), ..call.entry(StatusCode::OK, "user.set", id) });
-        Ok(user)
+        let (status, user) = match self.storage.directory.set_user(id, update, call.time).await {
+            Err(pending @ Error::Pending { .. }) => (StatusCode::SERVICE_UNAVAILABLE, Err(pending.into())),
+            set => (StatusCode::OK, Ok(set?)),
+        };
+        self.storage.audit.record(Entry { user: Some(id), ..call.entry(status, "user.set", id) });
+        user
     }
 }

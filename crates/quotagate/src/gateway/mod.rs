@@ -166,8 +166,12 @@ impl Gateway {
         // Requests that are cut off leave their records as the workers stop, so the log closes last.
         self.server.stop();
         drop(background);
-        let saved = self.counts.close().await;
-        self.storage.close().await.and(saved)?;
+        let mut failures = Vec::from_iter(self.counts.close().await.err());
+        failures.extend(self.storage.close().await);
+        if !failures.is_empty() {
+            let lines: String = failures.iter().map(|failure| format!("\n  {failure:#}")).collect();
+            anyhow::bail!("the gateway stopped before everything was stored:{lines}");
+        }
         tracing::info!("stopped");
         Ok(())
     }

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::Context;
 use jiff::Timestamp;
 use quotagate_core::parse_duration;
 use quotagate_db::{AuditLog, AuditSettings, Database, Directory, Error, Idempotency, Reset};
+use quotagate_limiter::warn_rarely;
 
 use super::flags::parse_memory;
 use crate::cli::BadInput;
@@ -64,13 +64,19 @@ impl Storage {
         Ok(Self { folder, database, directory, audit, idempotency, reachable: Arc::new(true.into()) })
     }
 
-    /// Takes up other nodes' changes to keys and users, and returns the resets that they announced.
+    /// Takes up other nodes' changes to keys and users, and returns the resets that they announced. It also
+    /// stores this node's pending changes.
     pub(super) async fn refresh(&self) -> Vec<Reset> {
         let resets = self.directory.refresh().await;
         match (&resets, self.reachable.swap(resets.is_ok(), Relaxed)) {
             (Err(error), true) => tracing::warn!(%error, "the database is lost; known keys keep working"),
             (Ok(_), false) => tracing::info!("the database is back"),
             _ => {}
+        }
+        if resets.is_ok()
+            && let Err(error) = self.directory.store_pending(Timestamp::now()).await
+        {
+            warn_rarely!(%error, "changes to keys or users are in force on this node, but are not stored yet");
         }
         resets.unwrap_or_default()
     }
@@ -80,11 +86,14 @@ impl Storage {
         self.reachable.load(Relaxed)
     }
 
-    /// Writes the last records, and frees the folder.
-    pub(super) async fn close(&self) -> anyhow::Result<()> {
-        self.idempotency.close().await;
-        let written = self.audit.close().await;
+    /// Writes what still waits, and frees the folder. Returns each failure.
+    pub(super) async fn close(&self) -> Vec<anyhow::Error> {
+        let closed = tokio::join!(
+            self.directory.close(Timestamp::now()),
+            self.idempotency.close(),
+            self.audit.close()
+        );
         self.database.close().await;
-        written.context("the last audit records were not written")
+        <[_; 3]>::from(closed).into_iter().filter_map(Result::err).map(Into::into).collect()
     }
 }

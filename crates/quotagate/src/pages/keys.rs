@@ -177,10 +177,16 @@ async fn issue(visit: &Visit<'_>) -> Result<IssuedKey> {
 
 pub(super) async fn revoke(visit: &Visit<'_>) -> Result<Response> {
     let id = visit.fields.required("id")?;
-    if let Some(grant) = &visit.grant
-        && visit.admin.storage.directory.get_key(id).await?.user != grant.user
-    {
-        return Err(Error::NoSuchKey.into());
+    if let Some(grant) = &visit.grant {
+        // A leaked key must be stopped while the database is unavailable too.
+        let directory = &visit.admin.storage.directory;
+        let owner = match directory.known_key(id) {
+            Some(key) => key.user().to_owned(),
+            None => directory.get_key(id).await?.user,
+        };
+        if owner != grant.user {
+            return Err(Error::NoSuchKey.into());
+        }
     }
     visit.admin.revoke_key(visit.call, id).await?;
     let back = Fields::default().with("user", visit.fields.value("user")).with("done", "revoke");

@@ -34,6 +34,7 @@ mod shaping;
 mod shared_counts;
 mod shutdown;
 mod storage;
+mod storage_failures;
 mod store_outages;
 mod streaming;
 mod times;

@@ -40,7 +40,7 @@ fn report_in(folder: &Path) -> Report {
     serde_json::from_slice(&read_packed(&folder.join("report.json"))).unwrap()
 }
 
-fn with_data_folder(setup: Setup, folder: &Path) -> Setup {
+pub(super) fn with_data_folder(setup: Setup, folder: &Path) -> Setup {
     for file in folder.join("data").read_dir().unwrap() {
         let path = file.unwrap().path().with_extension("");
         setup.scratch.write(&format!("data/{}", path.file_name().unwrap().display()), read_packed(&path));

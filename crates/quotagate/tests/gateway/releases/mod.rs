@@ -127,6 +127,19 @@ async fn the_data_folder_of_each_release_opens_whole() {
 }
 
 #[tokio::test]
+async fn the_data_folder_of_each_release_is_refused_without_its_database() {
+    for release in releases() {
+        let setup =
+            check::with_data_folder(setup(POLICY), &release.join("single")).file("data/quotagate.db", "");
+        let refused = setup
+            .scratch
+            .run(&["serve", "--listen", "127.0.0.1:0", "--decide-listen", "127.0.0.1:0"], 1)
+            .await;
+        assert_mentions(&refused.log(), &["quotagate.db is missing or empty"]);
+    }
+}
+
+#[tokio::test]
 #[ignore = "needs PostgreSQL and Redis"]
 async fn the_postgres_and_redis_of_each_release_open_whole() {
     let postgres = Postgres::start().unwrap();
