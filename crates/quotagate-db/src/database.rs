@@ -1,5 +1,6 @@
 //! Opening the database, and lending its connections.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use sqlx::{ConnectOptions, Connection as _, Executor as _, PgPool, Postgres, Sql
 
 use crate::folder::Folder;
 use crate::session::{Connection, Session, TIMEOUT, within};
+use crate::tls::{self, Tunnel};
 use crate::{Error, Result, migrate};
 
 const URL_OPTIONS: [&str; 13] = [
@@ -36,6 +38,7 @@ pub struct Database(Arc<Inner>);
 struct Inner {
     pools: Pools,
     instance_id: String,
+    _tunnel: Option<Tunnel>,
     folder: Folder,
 }
 
@@ -54,15 +57,17 @@ impl Database {
     /// Claims `folder`, opens the PostgreSQL database at `url` or else SQLite in that folder, and brings
     /// its tables up to date.
     pub async fn open(folder: &Path, url: Option<&str>) -> Result<Self> {
-        let postgres = url.map(postgres_options).transpose()?;
+        let (postgres, server) = url.map(postgres_options).transpose()?.unzip();
         let folder = Folder::claim(folder)?;
-        let pools = match postgres {
-            Some(options) => Pools::postgres(options).await?,
-            None => Pools::sqlite(&folder.sqlite_file()?),
+        let tunnel = server.flatten().map(|server| Tunnel::open(server, folder.path())).transpose()?;
+        let pools = match (postgres, &tunnel) {
+            (Some(options), Some(tunnel)) => Pools::postgres(tunnel.redirect(options)).await?,
+            (Some(options), None) => Pools::postgres(options).await?,
+            (None, _) => Pools::sqlite(&folder.sqlite_file()?),
         };
         let instance_id = migrate::run(pools.writes.session().await?, &folder).await?;
         folder.remember_database(&instance_id);
-        Ok(Self(Arc::new(Inner { pools, instance_id, folder })))
+        Ok(Self(Arc::new(Inner { pools, instance_id, _tunnel: tunnel, folder })))
     }
 
     /// A random id that is made with the database: nodes share a database if they see the same one.
@@ -165,7 +170,7 @@ fn sized<D: sqlx::Database>(connections: u32) -> PoolOptions<D> {
     PoolOptions::new().max_connections(connections).acquire_timeout(TIMEOUT)
 }
 
-fn postgres_options(url: &str) -> Result<PgConnectOptions> {
+fn postgres_options(url: &str) -> Result<(PgConnectOptions, Option<tls::Server>)> {
     // The parser's own messages can quote the URL.
     let malformed = || {
         Error::invalid(
@@ -178,13 +183,14 @@ fn postgres_options(url: &str) -> Result<PgConnectOptions> {
     let rest = url.strip_prefix("postgres://").or_else(|| url.strip_prefix("postgresql://"));
     // An `@` after the host means that part of a password would be taken for a host or a database's name.
     let after_host = rest.ok_or_else(malformed)?.split_once(['/', '?', '#']);
-    if after_host.is_some_and(|(_, tail)| tail.contains('@')) {
+    // The driver would drop all that follows a `#`, with any `sslmode`.
+    if after_host.is_some_and(|(_, tail)| tail.contains('@')) || url.contains('#') {
         return Err(malformed());
     }
     // The driver would log any other with its value, and go on: a misspelt `sslmode` would check nothing.
     let query = url.split_once('?').map_or("", |(_, query)| query);
-    let mut names = query.split('&').filter_map(|option| option.split(['=', '[', '%']).next());
-    if names.any(|name| !name.is_empty() && !URL_OPTIONS.contains(&name)) {
+    let query: HashMap<_, _> = form_urlencoded::parse(query.as_bytes()).into_owned().collect();
+    if query.keys().any(|name| !URL_OPTIONS.contains(&name.as_str()) && !name.starts_with("options[")) {
         return Err(Error::invalid(
             "database",
             format!("has an option other than {}", URL_OPTIONS.join(", ")),
@@ -194,5 +200,5 @@ fn postgres_options(url: &str) -> Result<PgConnectOptions> {
     if options.get_application_name().is_none() {
         options = options.application_name("quotagate");
     }
-    Ok(options.disable_statement_logging())
+    tls::configure(options.disable_statement_logging(), &query)
 }

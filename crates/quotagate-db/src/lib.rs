@@ -30,6 +30,7 @@ mod page;
 mod session;
 mod sign_in;
 mod time;
+mod tls;
 
 #[cfg(fuzzing)]
 pub use audit::fuzzing;

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -103,6 +104,36 @@ impl Postgres {
         self.query(&self.url("postgres"), "ALTER SYSTEM SET ssl = on")?;
         self.start_again()?;
         Ok(self.folder.path().join("data/server.crt"))
+    }
+
+    /// Restarts the server with TLS, this PEM chain and its key. With `client_roots`, it takes only clients
+    /// that have a certificate from those, besides the password.
+    pub fn use_certificate(&mut self, chain: &str, key: &str, client_roots: Option<&str>) -> io::Result<()> {
+        let access = match client_roots {
+            Some(_) => "hostssl all all 127.0.0.1/32 scram-sha-256 clientcert=verify-ca",
+            None => "host all all 127.0.0.1/32 scram-sha-256",
+        };
+        let files = [
+            ("server.crt", chain),
+            ("server.key", key),
+            ("clients.crt", client_roots.unwrap_or(chain)),
+            ("pg_hba.conf", access),
+            ("postgresql.auto.conf", "ssl = on\nssl_ca_file = 'clients.crt'"),
+        ];
+        for (name, content) in files {
+            let file = self.data().join(name);
+            fs::write(&file, content)?;
+            fs::set_permissions(&file, fs::Permissions::from_mode(0o600))?;
+            if geteuid().is_root() {
+                std::os::unix::fs::chown(file, Some(NOBODY), Some(NOBODY))?;
+            }
+        }
+        self.start_again()
+    }
+
+    /// The path of the `psql` that came with the server.
+    pub fn psql(&self) -> PathBuf {
+        self.programs.join("psql")
     }
 
     /// Stops the server as a crash would. Its data stays.

@@ -45,6 +45,8 @@ async fn a_bad_url_is_named_without_its_password() {
         "postgres://u:hunter2@127.0.0.1:x/d",
         "postgres://127.0.0.1:1/hunter2@h",
         "postgres://127.0.0.1:1/d?ssl_mode=verify-full",
+        "postgres://127.0.0.1:1/d?sslmode%20=verify-full",
+        "postgres://127.0.0.1:1/d#?sslmode=verify-full",
         "postgres://127.0.0.1:1/d?sslmode=require&sslpassword=hunter2",
     ] {
         let outcome = Database::open(&folder, Some(url)).await;

@@ -17,6 +17,7 @@ mod cluster;
 mod commands;
 mod cors;
 mod counting;
+mod database_tls;
 mod docs;
 mod file_limits;
 mod forwarding;
