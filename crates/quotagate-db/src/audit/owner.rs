@@ -56,6 +56,9 @@ impl<'a> Owners<'a> {
         if others == Owner::ADMIN || rows.len() < SMALL_BYTES {
             return Self { heavy: Vec::new(), others };
         }
+        if let Some(caller) = only_caller(rows) {
+            return Self { heavy: Vec::new(), others: Owner::of(caller) };
+        }
         let mut sizes: HashMap<Caller<'_>, usize> = HashMap::default();
         let mut unsampled = 0;
         for row in Row::each(rows) {
@@ -75,7 +78,7 @@ impl<'a> Owners<'a> {
         heavy.map_or(self.others, |(_, owner)| *owner)
     }
 
-    /// Each owner's rows, in their order. If all have one owner, nothing is copied.
+    /// Each owner's rows, in their order.
     pub(super) fn split(&self, rows: &'a [u8]) -> BTreeMap<Owner, Cow<'a, [u8]>> {
         if self.heavy.is_empty() {
             return [(self.others, rows.into())].into();
@@ -94,4 +97,10 @@ impl<'a> Owners<'a> {
         }
         groups
     }
+}
+
+/// The busiest lanes often have one caller. They then need no sampling and no splitting.
+fn only_caller(rows: &[u8]) -> Option<Caller<'_>> {
+    let first = Row::each(rows).next()?.caller();
+    Row::each(rows).all(|row| row.caller() == first && row.kind() == Kind::Request).then_some(first)
 }

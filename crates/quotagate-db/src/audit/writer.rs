@@ -73,6 +73,10 @@ impl Writer {
         self.sealing = Some(tokio::task::spawn_blocking(move || Sealed::drain(&queue)));
         self.finish_sealing().await?;
 
+        // In an outage the next attempt may take seconds to fail, and a crash meanwhile must not cost these.
+        if self.batches.front().is_some_and(|batch| batch.was_sent) {
+            self.spool_batches().await;
+        }
         let stored = self.store_batches(database, now).await;
         match stored {
             Ok(()) => self.spool.clear(),
