@@ -113,8 +113,9 @@ impl Idempotency {
     pub async fn start(database: Database) -> Result<Self> {
         let mut tx = database.write().await?;
         if !tx.is_postgres() {
-            // No other process has this file, so every earlier node is dead.
-            tx.run("DELETE FROM idempotency_nodes").await?;
+            // No other process has this file, so every earlier node is dead. With no condition, SQLite would
+            // write even to an empty table, and the gateway could not start on a full disk.
+            tx.run("DELETE FROM idempotency_nodes WHERE lease > 0").await?;
         }
         tx.commit().await?;
         let (jobs, queue) = mpsc::unbounded_channel();

@@ -12,15 +12,18 @@ use crate::support::*;
 const POLICY: &str = "[budget.api]\nlimit = 10\nwindow = \"1h\"\nroles = { pro = 1000 }\n\
                       [[route]]\nmatch = [\"/write\"]\nscopes = [\"write\"]";
 
-/// A gateway whose writes fail, as on a full disk, after [`Process::limit_file_size`].
+/// Starts a gateway whose writes fail, as on a full disk, past `blocks` of 512 bytes in any file, or after
+/// [`Process::limit_file_size`].
 #[cfg(target_os = "linux")]
-async fn gateway_that_ignores_sigxfsz(upstream: &Upstream) -> Gateway {
-    let scratch = Scratch::new();
+async fn start_with_file_limit(scratch: Scratch, upstream: &Upstream, blocks: &str) -> Gateway {
     scratch.write("policy.toml", POLICY);
     let serve =
         scratch.command(&["serve", "policy.toml", "--upstream", &upstream.url(), "--listen", "127.0.0.1:0"]);
     let mut shell = Command::new("sh");
-    shell.args(["-c", "trap '' XFSZ; exec \"$0\" \"$@\""]).arg(serve.get_program()).args(serve.get_args());
+    shell
+        .args(["-c", &format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$0\" \"$@\"")])
+        .arg(serve.get_program())
+        .args(serve.get_args());
     for (name, value) in serve.get_envs() {
         match value {
             Some(value) => shell.env(name, value),
@@ -81,9 +84,10 @@ async fn until_stored(gateway: &Gateway, keys: &Keys) {
 #[cfg(target_os = "linux")]
 async fn restrictions_hold_on_a_full_disk_and_outlast_a_crash() {
     let upstream = Upstream::new().await;
-    let gateway = gateway_that_ignores_sigxfsz(&upstream).await;
+    let gateway = start_with_file_limit(Scratch::new(), &upstream, "unlimited").await;
     let keys = make_keys(&gateway).await;
-    gateway.limit_file_size(gateway.scratch.path("data/quotagate.db-wal").metadata().unwrap().len());
+    let journal_bytes = gateway.scratch.path("data/quotagate.db-wal").metadata().unwrap().len();
+    gateway.limit_file_size(journal_bytes);
     restrict(&gateway, &keys).await;
     let rotation =
         gateway.admin(&format!("POST /v1/keys/{}/rotate", keys.narrowed.id)).json(&json!({})).await;
@@ -92,7 +96,10 @@ async fn restrictions_hold_on_a_full_disk_and_outlast_a_crash() {
         &["old secret still works"],
     );
 
-    let gateway = gateway.restart().await;
+    let still_full = (journal_bytes / 512).to_string();
+    let gateway = start_with_file_limit(gateway.into_scratch(), &upstream, &still_full).await;
+    assert_restricted(&gateway, &keys).await;
+    let gateway = start_with_file_limit(gateway.into_scratch(), &upstream, "unlimited").await;
     assert_restricted(&gateway, &keys).await;
     until_stored(&gateway, &keys).await;
 }

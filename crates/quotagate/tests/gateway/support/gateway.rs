@@ -118,6 +118,12 @@ impl Gateway {
         Self::launch(self.command, self.scratch).await
     }
 
+    /// Kills it, and gives its folder.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn into_scratch(self) -> Scratch {
+        self.scratch
+    }
+
     /// Replaces the policy and waits until it is in force.
     pub(crate) async fn reload(&self, policy: &str) {
         self.logs_after("policy reloaded", || self.scratch.replace("policy.toml", policy)).await;
