@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use quotagate_core::{Counters, Ledger, Now, Plan, Policy};
+use quotagate_core::{Counters, Ledger, LedgerRow, Now, Plan, Policy, Saving, Subject};
 use quotagate_fuzz::{Damage, EVERY_ALGORITHM, NOW, check_answer, damaged, load, plan_from};
 
 static POLICY: LazyLock<Policy> = LazyLock::new(|| load(EVERY_ALGORITHM).unwrap());
@@ -25,23 +25,34 @@ impl Memory {
         plan
     }
 
-    fn save(&self, now: Now) -> Vec<u8> {
-        let mut saved = Vec::new();
-        self.0.save(now, &mut saved).unwrap();
-        saved
+    fn save(&self, saving: Saving, now: Now) -> Option<Vec<u8>> {
+        self.0.save(0..Counters::PARTS, saving, now)
     }
 }
 
 /// The rows of a database.
 #[derive(Default)]
-struct Rows(BTreeMap<Vec<u8>, Vec<u8>>);
+struct Rows(BTreeMap<Vec<u8>, LedgerRow>);
 
 impl Rows {
     fn charge(&mut self, client: u8, now: Now) -> Plan {
-        let (mut plan, mut ledger) = (plan_from(&POLICY, client), Ledger::new(self.0.clone(), now.wall));
-        ledger.charge(&POLICY, &mut plan, false);
-        self.0.extend(ledger.changes().map(|(id, state, _)| (id, state)));
+        let mut plan = plan_from(&POLICY, client);
+        self.change(now, |ledger| ledger.charge(&POLICY, &mut plan, false));
         plan
+    }
+
+    fn write_back(&mut self, memory: &Memory, now: Now) {
+        let shares = memory.0.shares(&memory.1, |budget| budget.is_long_term());
+        for subject in (0..Counters::PARTS).flat_map(|part| shares.subjects(part, |_| true)) {
+            let (plan, shares) = shares.of(Subject(&subject), now);
+            self.change(now, |ledger| ledger.replace_shares(&POLICY, &plan, &shares));
+        }
+    }
+
+    fn change(&mut self, now: Now, change: impl FnOnce(&mut Ledger)) {
+        let mut ledger = Ledger::new(self.0.values().cloned(), now.wall, 1);
+        change(&mut ledger);
+        self.0.extend(ledger.changes(&[]).map(|(row, _)| (row.id.clone(), row)));
     }
 }
 
@@ -55,7 +66,12 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<(u8, u16)>, Damage)| {
         now = Now::at(now.wall + i64::from(millis) * 999);
         assert_eq!(figures(&rows.charge(client, now)), figures(&memory.charge(client, now)));
     }
-    let (saved, restored) = (memory.save(now), Memory::new());
+    // A store that lacks nothing is not changed by a write-back.
+    rows.write_back(&memory, now);
+    assert_eq!(figures(&rows.charge(0, now)), figures(&memory.charge(0, now)));
+
+    let saved = memory.save(Saving::AllAtStop, now).unwrap();
+    let restored = Memory::new();
     restored.0.restore(&saved[..], now, 0).unwrap();
     for client in 0..4 {
         assert_eq!(figures(&restored.charge(client, now)), figures(&memory.charge(client, now)));
@@ -63,7 +79,11 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<(u8, u16)>, Damage)| {
 
     let restored = Memory::new();
     restored.0.restore(&damaged(&saved, &input.1)[..], now, 0);
-    rows.0.values_mut().for_each(|state| *state = damaged(state, &input.1));
+    for row in rows.0.values_mut() {
+        let part = if input.0.len() % 2 == 0 { &mut row.state } else { &mut row.shares };
+        *part = damaged(part, &input.1);
+    }
+    rows.write_back(&restored, now);
     for client in 0..8 {
         now = Now::at(now.wall + 9_000_000);
         check_answer(&restored.1, &restored.charge(client, now), now);

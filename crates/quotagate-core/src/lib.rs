@@ -38,7 +38,7 @@ mod usage;
 pub use address::{FORWARDED_FOR, Origin, TrustedProxies, forwarded_address};
 pub use answer::{Backend, Problem, Verdict};
 pub use client::{client_address, client_network};
-pub use counting::{Algorithm, Calendar, Counters, CountersUsage, Ledger};
+pub use counting::{Algorithm, Calendar, Counters, CountersUsage, Ledger, LedgerRow, Saving, Share, Shares};
 pub use matching::{Facts, Matched, outline, same_field_name};
 pub use plan::{Caller, Claim, Mode, Party, Plan};
 pub use policy::{

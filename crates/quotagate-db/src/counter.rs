@@ -6,6 +6,9 @@
 use crate::Result;
 use crate::session::{Session, values};
 
+/// Numbers the changes to keys and users, and the resets.
+pub(crate) const CHANGES: Counter = Counter("changes");
+
 #[derive(Clone, Copy)]
 pub(crate) struct Counter(pub(crate) &'static str);
 

@@ -104,7 +104,16 @@ impl Database {
 
     /// A transaction, which is rolled back unless it is committed.
     pub(crate) async fn write(&self) -> Result<Session> {
-        self.0.pools.writes.session().await?.begin_write().await
+        self.writer().await?.begin_write().await
+    }
+
+    /// A connection that may write, with no transaction yet.
+    pub(crate) async fn writer(&self) -> Result<Session> {
+        self.0.pools.writes.session().await
+    }
+
+    pub(crate) fn is_postgres(&self) -> bool {
+        matches!(self.0.pools.writes, Pool::Postgres(_))
     }
 }
 

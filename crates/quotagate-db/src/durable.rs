@@ -1,107 +1,166 @@
 //! The rows that durable budgets count in. What a row's state means is the limiter's business.
+//!
+//! A charge takes two round trips, one to lock and read and one to write and commit, and holds its locks for
+//! one. Several statements go in one message only without parameters, so values are written as hex digits.
+
+use std::fmt::Write;
 
 use crate::session::{Session, Value, values};
-use crate::{Database, Reset, Result};
+use crate::{Database, Result};
 
-const ROWS_PER_LOCK: usize = 128;
 const ROWS_PER_DELETE: u64 = 1000;
-const POSTGRES_CLOCK: &str = "SELECT (EXTRACT(EPOCH FROM clock_timestamp()) * 1000000)::BIGINT";
 
 /// One counter.
 #[derive(Debug)]
 pub struct CountRow {
     /// Its key.
     pub id: Vec<u8>,
-    /// Its charges.
+    /// Its charges. Those of a new one are empty.
     pub state: Vec<u8>,
+    /// Each node's own charges.
+    pub shares: Vec<u8>,
     /// The Unix time, in microseconds, after which it may be removed.
     pub expires: i64,
 }
 
+/// A connection for durable counts.
+pub struct CountsConnection {
+    database: Database,
+    /// PostgreSQL's is kept, since the pool spends a round trip on checking one. SQLite's is shared.
+    kept: Option<Session>,
+}
+
 /// Counters that no other node can touch until this is committed or dropped.
-pub struct LockedCounts {
+pub struct LockedCounts<'a> {
+    connection: &'a mut CountsConnection,
     tx: Session,
-    /// Each one's id and state. The state of a new one is empty.
-    pub rows: Vec<(Vec<u8>, Vec<u8>)>,
+    /// The counters, as they are now.
+    pub rows: Vec<CountRow>,
     /// PostgreSQL's Unix time in microseconds, so that all nodes count by one clock. SQLite has none.
     pub clock: Option<i64>,
 }
 
-impl LockedCounts {
-    /// Stores the counters that changed. When this returns they are on disk.
-    pub async fn commit(mut self, changed: &[CountRow]) -> Result<()> {
-        if changed.is_empty() {
-            return self.tx.roll_back().await;
-        }
-        let upsert = "ON CONFLICT (id) DO UPDATE SET state = excluded.state, expires = excluded.expires";
-        self.tx
-            .insert("durable_counts", upsert, changed, |row| {
-                values![&row.id[..], &row.state[..], row.expires]
-            })
-            .await?;
-        self.tx.commit().await
+impl CountsConnection {
+    /// Whether it leads to a server.
+    pub fn is_remote(&self) -> bool {
+        self.kept.is_some()
     }
-}
 
-impl Database {
+    /// One round trip, if the database is a server.
+    pub async fn ping(&mut self) -> Result<()> {
+        if self.database.is_postgres() {
+            let mut session = self.session().await?;
+            session.run("SELECT 1").await?;
+            self.keep(session);
+        }
+        Ok(())
+    }
+
     /// Locks and reads counters, making those that do not exist.
-    pub async fn lock_counts(&self, mut ids: Vec<Vec<u8>>) -> Result<LockedCounts> {
+    pub async fn lock(&mut self, mut ids: Vec<Vec<u8>>) -> Result<LockedCounts<'_>> {
         // Every node locks in the same order, so none can deadlock.
         ids.sort_unstable();
         ids.dedup();
-        let mut tx = self.write().await?;
-        let mut rows = Vec::with_capacity(ids.len());
-        for ids in ids.chunks(ROWS_PER_LOCK) {
-            let blanks: Vec<_> = (2..ids.len() + 2).map(|number| format!("(${number}, $1, 0)")).collect();
-            let sql = format!(
-                "INSERT INTO durable_counts VALUES {} \
-                 ON CONFLICT (id) DO UPDATE SET state = durable_counts.state RETURNING id, state",
-                blanks.join(",")
-            );
-            let values: Vec<Value> =
-                [&[][..]].into_iter().chain(ids.iter().map(Vec::as_slice)).map(Value::from).collect();
-            rows.extend(tx.rows::<(Vec<u8>, Vec<u8>)>(&sql, &values).await?);
-        }
-        let clock = if tx.is_postgres() { Some(tx.number(POSTGRES_CLOCK, &[]).await?) } else { None };
-        Ok(LockedCounts { tx, rows, clock })
+        let mut tx = self.session().await?;
+        let blank = |id| CountRow { id, state: Vec::new(), shares: Vec::new(), expires: 0 };
+        let blanks: Vec<_> = ids.into_iter().map(blank).collect();
+        let sql = format!(
+            "{} state = durable_counts.state RETURNING id, state, shares, expires, {}",
+            upsert(&tx, &blanks),
+            tx.clock(0)
+        );
+        type Found = (Vec<u8>, Vec<u8>, Option<Vec<u8>>, i64, i64);
+        let found: Vec<Found> = tx.begin_write_with(if blanks.is_empty() { "" } else { &sql }).await?;
+        let clock = found.iter().map(|row| row.4).max().filter(|_| tx.is_postgres());
+        let row = |(id, state, shares, expires, _): Found| CountRow {
+            id,
+            state,
+            shares: shares.unwrap_or_default(),
+            expires,
+        };
+        Ok(LockedCounts { connection: self, tx, rows: found.into_iter().map(row).collect(), clock })
     }
 
-    /// Removes the counters whose ids start with `prefix`. No id goes on with the byte 255 after it.
-    pub async fn clear_counts(&self, prefix: &[u8]) -> Result<u64> {
+    async fn session(&mut self) -> Result<Session> {
+        match self.kept.take() {
+            Some(session) => Ok(session),
+            None => self.database.writer().await,
+        }
+    }
+
+    fn keep(&mut self, session: Session) {
+        self.kept = Some(session).filter(Session::is_postgres);
+    }
+}
+
+impl LockedCounts<'_> {
+    /// Stores the counters that changed. When this returns they are on disk.
+    pub async fn commit(mut self, changed: &[CountRow]) -> Result<()> {
+        let columns = "state = excluded.state, shares = excluded.shares, expires = excluded.expires";
+        let sql = match changed {
+            [] => "ROLLBACK".to_owned(),
+            _ => format!("{} {columns}; COMMIT", upsert(&self.tx, changed)),
+        };
+        self.tx.end(&sql).await?;
+        self.connection.keep(self.tx);
+        Ok(())
+    }
+}
+
+/// All of the statement but what it sets in a row that exists.
+fn upsert(session: &Session, rows: &[CountRow]) -> String {
+    let (open, close) = if session.is_postgres() { (r"E'\\x", "'") } else { ("x'", "'") };
+    let mut sql = "INSERT INTO durable_counts (id, state, shares, expires) VALUES ".to_owned();
+    for (at, row) in rows.iter().enumerate() {
+        sql.push_str(if at == 0 { "(" } else { ",(" });
+        for bytes in [&row.id, &row.state, &row.shares] {
+            sql.extend([open, &const_hex::encode(bytes), close, ","]);
+        }
+        let _ = write!(sql, "{})", row.expires);
+    }
+    sql + " ON CONFLICT (id) DO UPDATE SET"
+}
+
+impl Database {
+    /// Connects for durable counts.
+    pub async fn counts_connection(&self) -> Result<CountsConnection> {
+        let mut connection = CountsConnection { database: self.clone(), kept: None };
+        connection.ping().await?;
+        Ok(connection)
+    }
+
+    /// Removes the counters whose ids start with `prefix`, and counts those that had not expired by `now`.
+    /// No id goes on with the byte 255 after it.
+    pub async fn clear_counts(&self, prefix: &[u8], now: i64) -> Result<u64> {
         let end = [prefix, &[u8::MAX]].concat();
-        self.delete_counts("id >= $1 AND id < $2 ORDER BY id", &values![prefix, end], "FOR UPDATE").await
+        let expiries = self
+            .delete_counts("id >= $1 AND id < $2 ORDER BY id", &values![prefix, end], "FOR UPDATE")
+            .await?;
+        Ok(expiries.into_iter().filter(|&expires| expires > now).count() as u64)
     }
 
     /// Removes expired counters. `now` is Unix time in microseconds; PostgreSQL goes by its own.
     pub async fn sweep_counts(&self, now: i64) -> Result<u64> {
-        let now = match self.read().await? {
-            mut session if session.is_postgres() => session.number(POSTGRES_CLOCK, &[]).await?,
-            _ => now,
-        };
-        self.delete_counts("expires <= $1", &values![now], "FOR UPDATE SKIP LOCKED").await
+        let mut session = self.read().await?;
+        let now = session.number(&format!("SELECT {}", session.clock(now)), &[]).await?;
+        drop(session);
+        Ok(self.delete_counts("expires <= $1", &values![now], "FOR UPDATE SKIP LOCKED").await?.len() as u64)
     }
 
-    /// The resets that were announced since a Unix time in milliseconds, for a node that was stopped then.
-    pub async fn resets_since(&self, time: i64) -> Result<Vec<Reset>> {
-        let sql = "SELECT subject FROM resets WHERE created > $1";
-        let notices: Vec<(String,)> = self.read().await?.rows(sql, &values![time]).await?;
-        Ok(notices.iter().map(|(json,)| serde_json::from_str(json)).collect::<Result<_, _>>()?)
-    }
-
-    /// Deletes in small transactions, so that charges get their turn.
-    async fn delete_counts(&self, condition: &str, values: &[Value<'_>], locking: &str) -> Result<u64> {
-        let mut total = 0;
+    /// Deletes in small transactions, so that charges get their turn. Returns each row's expiry.
+    async fn delete_counts(&self, condition: &str, values: &[Value<'_>], locking: &str) -> Result<Vec<i64>> {
+        let mut expiries = Vec::new();
         loop {
             let mut tx = self.write().await?;
             let locking = if tx.is_postgres() { locking } else { "" };
             let chosen =
                 format!("SELECT id FROM durable_counts WHERE {condition} LIMIT {ROWS_PER_DELETE} {locking}");
-            let deleted =
-                tx.execute(&format!("DELETE FROM durable_counts WHERE id IN ({chosen})"), values).await?;
+            let sql = format!("DELETE FROM durable_counts WHERE id IN ({chosen}) RETURNING expires");
+            let deleted: Vec<(i64,)> = tx.rows(&sql, values).await?;
             tx.commit().await?;
-            total += deleted;
-            if deleted < ROWS_PER_DELETE {
-                return Ok(total);
+            expiries.extend(deleted.iter().map(|(expires,)| expires));
+            if (deleted.len() as u64) < ROWS_PER_DELETE {
+                return Ok(expiries);
             }
         }
     }

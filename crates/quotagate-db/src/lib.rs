@@ -25,8 +25,10 @@ mod durable;
 mod error;
 mod folder;
 mod idempotency;
+mod leases;
 mod migrate;
 mod page;
+mod resets;
 mod session;
 mod sign_in;
 mod time;
@@ -39,14 +41,16 @@ pub use audit::{
 };
 pub use database::Database;
 pub use directory::{
-    Caller, Directory, IssuedKey, KEY_PREFIX, Key, KeyCaps, KeyFilter, KeyUpdate, NewKey, Rejection, Reset,
-    User, UserUpdate,
+    Caller, Directory, IssuedKey, KEY_PREFIX, Key, KeyCaps, KeyFilter, KeyUpdate, NewKey, Rejection, User,
+    UserUpdate,
 };
-pub use durable::{CountRow, LockedCounts};
+pub use durable::{CountRow, CountsConnection, LockedCounts};
 pub use error::{Error, Result};
 pub use idempotency::{
     Ciphertext, Ending, Fingerprint, Freeing, Idempotency, KeyState, RecordId, RecordKey, StoredAnswer,
     StoredResponse, Ticket,
 };
+pub use leases::Leases;
 pub use page::{Page, Paging};
+pub use resets::LoggedReset;
 pub use time::serialize_time;

@@ -111,32 +111,54 @@ impl Session {
         self.timeout = Duration::from_secs(600);
     }
 
-    pub(crate) async fn begin_snapshot(self) -> Result<Self> {
-        self.begin("BEGIN", "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await
+    /// SQL for the Unix time in microseconds: PostgreSQL's own, which all nodes share, or else `now`.
+    pub(crate) fn clock(&self, now: i64) -> String {
+        let postgres = "(EXTRACT(EPOCH FROM clock_timestamp()) * 1000000)::BIGINT";
+        if self.is_postgres() { postgres.to_owned() } else { now.to_string() }
     }
 
-    pub(crate) async fn begin_write(self) -> Result<Self> {
-        // A node that freezes in a transaction must not keep its locks from the others.
-        let postgres =
-            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '5s'";
-        self.begin("BEGIN IMMEDIATE", postgres).await
-    }
-
-    async fn begin(mut self, sqlite: &str, postgres: &str) -> Result<Self> {
+    pub(crate) async fn begin_snapshot(mut self) -> Result<Self> {
         self.in_transaction = true;
-        self.run(if self.is_postgres() { postgres } else { sqlite }).await?;
+        self.run(if self.is_postgres() {
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+        } else {
+            "BEGIN"
+        })
+        .await?;
         Ok(self)
     }
 
-    pub(crate) async fn commit(self) -> Result<()> {
+    pub(crate) async fn begin_write(mut self) -> Result<Self> {
+        self.begin_write_with::<()>("").await?;
+        Ok(self)
+    }
+
+    /// Starts a transaction with statements that have no parameters, in one round trip, and returns their rows.
+    pub(crate) async fn begin_write_with<T: Row>(&mut self, sql: &str) -> Result<Vec<T>> {
+        // A node that freezes in a transaction must not keep its locks from the others.
+        let postgres =
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '5s'";
+        let sql = format!("{}; {sql}", if self.is_postgres() { postgres } else { "BEGIN IMMEDIATE" });
+        self.in_transaction = true;
+        on_either!(self, connection => async {
+            let rows = sqlx::Executor::fetch_all(&mut **connection, AssertSqlSafe(sql)).await?;
+            rows.iter().map(T::from_row).collect()
+        })
+    }
+
+    /// The same, for a whole transaction.
+    pub(crate) async fn write_in_one_trip<T: Row>(&mut self, sql: &str) -> Result<Vec<T>> {
+        let rows = self.begin_write_with(&format!("{sql}; COMMIT")).await?;
+        self.in_transaction = false;
+        Ok(rows)
+    }
+
+    pub(crate) async fn commit(mut self) -> Result<()> {
         self.end("COMMIT").await
     }
 
-    pub(crate) async fn roll_back(self) -> Result<()> {
-        self.end("ROLLBACK").await
-    }
-
-    async fn end(mut self, sql: &str) -> Result<()> {
+    /// Runs statements of which the last ends the transaction.
+    pub(crate) async fn end(&mut self, sql: &str) -> Result<()> {
         self.run(sql).await?;
         self.in_transaction = false;
         Ok(())

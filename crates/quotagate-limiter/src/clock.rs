@@ -30,6 +30,7 @@ impl From<ManualClock> for Clock {
 }
 
 impl Clock {
+    #[cfg(feature = "stores")]
     pub(crate) fn is_manual(&self) -> bool {
         matches!(self.0, Source::Manual(_))
     }

@@ -26,14 +26,17 @@ mod clock;
 mod limiter;
 mod rarely;
 mod receipt;
+#[cfg(feature = "stores")]
 mod saved;
 #[cfg(feature = "stores")]
 mod stores;
 
 pub use clock::{Clock, ManualClock};
-pub use limiter::{Decision, Limiter, Settings, StoreHealth, UnsupportedPolicy};
+pub use limiter::{Cleared, Decision, Limiter, Settings, StoreCleared, StoreHealth, UnsupportedPolicy};
 pub use rarely::is_due;
 pub use receipt::Receipt;
+#[cfg(feature = "stores")]
+pub use saved::CountsFile;
 #[cfg(feature = "stores")]
 pub use stores::StoreSettings;
 #[cfg(all(fuzzing, feature = "redis"))]

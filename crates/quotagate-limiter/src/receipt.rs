@@ -74,8 +74,8 @@ impl Receipt {
         self.0.booking.iter_mut().for_each(|booking| booking.free_slots());
     }
 
-    /// Settling takes effect in memory at once, and is on its way to the stores. This waits, for their
-    /// deadline at most, until every node can see it.
+    /// Settling is on its way to the stores at once. This waits until every node can see it, or a store has
+    /// failed.
     #[inline]
     pub async fn settled(&mut self) {
         #[cfg(feature = "stores")]
@@ -111,7 +111,9 @@ impl Receipt {
                 claim.cost > 0
             });
             #[cfg(feature = "stores")]
-            self.0.booking.iter_mut().for_each(|booking| booking.charge_late(&late));
+            if let Some(booking) = &mut self.0.booking {
+                return booking.charge_late(late);
+            }
             limiter.charge_late(policy, late);
         }
     }
@@ -120,9 +122,11 @@ impl Receipt {
 impl Open {
     fn give_back(&mut self, chosen: impl Fn(&Budget) -> bool) {
         let chosen = |claim: &Claim| chosen(self.policy.budget_of(claim));
-        self.limiter.refund(&self.policy, &mut self.plan, chosen);
         #[cfg(feature = "stores")]
-        self.booking.iter_mut().for_each(|booking| booking.refund(chosen));
+        if let Some(booking) = &mut self.booking {
+            return booking.refund(&mut self.plan, chosen);
+        }
+        self.limiter.refund(&self.policy, &mut self.plan, chosen);
     }
 }
 

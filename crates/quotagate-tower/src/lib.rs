@@ -62,6 +62,3 @@ pub use introduce::is_gateway_field;
 pub use own::{OWN_RULES, PAGE_COOKIES, Pages};
 #[doc(hidden)]
 pub use record::{BudgetTraffic, Traffic, TrafficMeter};
-#[cfg(feature = "sql")]
-#[doc(hidden)]
-pub use upkeep::whose;

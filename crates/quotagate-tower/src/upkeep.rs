@@ -47,30 +47,13 @@ pub(crate) async fn tidy(gate: Weak<Gate>) {
     }
 }
 
-/// Takes up the keys, users and resets that other nodes have changed, for as long as the gate is in use.
+/// Takes up the keys and users that other nodes have changed, for as long as the gate is in use.
 #[cfg(feature = "sql")]
 pub(crate) async fn follow_other_nodes(gate: Weak<Gate>) {
     while let Some(directory) = gate.upgrade().and_then(|gate| gate.identifier.directory.clone()) {
-        match (directory.refresh().await, gate.upgrade()) {
-            (Ok(resets), Some(gate)) => resets.iter().for_each(|reset| gate.limiter.reset_own(whose(reset))),
-            (Ok(_), None) => {}
-            (Err(error), _) => {
-                quotagate_limiter::warn_rarely!(%error, "cannot read changes; known keys keep working")
-            }
+        if let Err(error) = directory.refresh().await {
+            quotagate_limiter::warn_rarely!(%error, "cannot read changes; known keys keep working");
         }
         tokio::time::sleep(INTERVAL).await;
-    }
-}
-
-/// The counters that a reset is for.
-#[cfg(feature = "sql")]
-pub fn whose(reset: &quotagate_db::Reset) -> quotagate_core::Whose<'_> {
-    use quotagate_core::Whose;
-    use quotagate_db::Reset;
-
-    match reset {
-        Reset::User(user) => Whose::User(user),
-        Reset::Address(address) => Whose::Address(*address),
-        Reset::All => Whose::Everyone,
     }
 }

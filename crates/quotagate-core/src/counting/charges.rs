@@ -7,6 +7,7 @@ use super::Algorithm;
 use super::counter::{Cell, Charge, Counter};
 use super::terms::Terms;
 use crate::plan::Claim;
+use crate::time::Micros;
 
 /// Oldest first, and none is empty.
 #[derive(Clone, Debug, Default)]
@@ -21,6 +22,51 @@ impl Charges {
 
     fn iter(&self) -> impl Iterator<Item = Charge> {
         self.0.iter().map(Charge::from_cell)
+    }
+
+    /// The counter that these charges make, with those of one slice merged.
+    pub(super) fn spent_in_order(charges: &[Charge], terms: &Terms) -> Self {
+        let mut spent = Self::default();
+        charges.iter().for_each(|charge| spent.add(charge.amount, charge.stamp, terms));
+        spent
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The stamp of a fixed or calendar window.
+    pub(super) fn start(&self) -> Micros {
+        self.counter().newest.stamp
+    }
+
+    pub(super) fn start_by(&mut self, stamp: Micros) {
+        self.change(|counter| counter.start_by(stamp));
+    }
+
+    pub(super) fn expire(&mut self, terms: &Terms) {
+        self.change(|counter| _ = counter.used(terms));
+    }
+
+    /// Call [`Self::expire`] first.
+    pub(super) fn add(&mut self, amount: u64, stamp: Micros, terms: &Terms) {
+        self.change(|counter| _ = counter.add(amount, stamp, terms));
+    }
+
+    /// Undoes a charge, and returns the units that went back.
+    pub(super) fn refund(&mut self, charge: Charge, terms: &Terms) -> u64 {
+        if charge.amount == 0 {
+            return 0;
+        }
+        let before = self.counter().used(terms);
+        *self = self.counter().refunded(charge, terms);
+        before.saturating_sub(self.counter().used(terms))
+    }
+
+    fn change(&mut self, change: impl FnOnce(&mut Counter)) {
+        let mut counter = self.counter();
+        change(&mut counter);
+        *self = counter.charges();
     }
 }
 
@@ -51,6 +97,15 @@ impl Counter<'_> {
         Charges(cells)
     }
 
+    /// What is still spent, oldest first. A bucket's is one charge, as if it were made now.
+    pub(super) fn live_charges(mut self, terms: &Terms) -> Vec<Charge> {
+        let used = self.used(terms);
+        if terms.is_bucket() {
+            self.newest = Charge { stamp: terms.now, amount: used };
+        }
+        self.charges().iter().collect()
+    }
+
     /// What is left once a charge is undone, as far as it has not expired. No later charge gains from it.
     pub(super) fn refunded(mut self, charge: Charge, terms: &Terms) -> Charges {
         self.used(terms);
@@ -64,7 +119,9 @@ impl Counter<'_> {
             Algorithm::Concurrent => held.stamp == charge.stamp,
         };
         let mut due = if terms.is_bucket() { self.still_in_bucket(charge, terms) } else { charge.amount };
-        if holds_it(&self.newest) && due < self.newest.amount {
+        // Under a window that a reload has lengthened, several charges can hold it. It is in the first of them.
+        let is_older = self.older.last().is_some_and(|last| holds_it(&Charge::from_cell(last)));
+        if !is_older && holds_it(&self.newest) && due < self.newest.amount {
             self.newest.amount -= due;
             return self.charges();
         }

@@ -1,26 +1,47 @@
 //! Counters that rest in a database between charges.
+//!
+//! ```text
+//! state:  version u8 | the time seen i64 | its lead over the clock i64 | charges
+//! shares: version u8 | each node's id u64 and charges
+//! ```
 
 use std::collections::BTreeMap;
 
 use super::Algorithm;
 use super::charges::Charges;
 use super::counter::Charge;
+use super::share::Share;
+use super::stored::Stored;
 use super::terms::Terms;
-use crate::plan::Plan;
-use crate::policy::Policy;
+use crate::plan::{Claim, Plan};
+use crate::policy::{Budget, Policy};
 use crate::time::{Micros, Now};
 
-const VERSION: u8 = 1;
+const STATE_VERSION: u8 = 1;
+const SHARES_VERSION: u8 = 1;
 
-/// Stored counters, read at one moment, and what charges make of them.
+/// A counter as it is stored. What cannot be read of it counts as empty.
+#[derive(Clone, Debug, Default)]
+pub struct LedgerRow {
+    /// Its key, which starts with its subject.
+    pub id: Vec<u8>,
+    /// The charges of all nodes.
+    pub state: Vec<u8>,
+    /// Each node's own.
+    pub shares: Vec<u8>,
+}
+
+/// Stored counters, read at one moment, and what one node's charges make of them.
 pub struct Ledger {
     entries: BTreeMap<Vec<u8>, Entry>,
     now: Micros,
+    node: u64,
 }
 
 #[derive(Default)]
 struct Entry {
     charges: Charges,
+    shares: BTreeMap<u64, Charges>,
     /// How far its time is ahead of the clock. When the clock steps back, its time does not.
     lead: Micros,
     /// When it will be empty, if it has to be written.
@@ -29,32 +50,20 @@ struct Entry {
 }
 
 impl Ledger {
-    /// The ids of a plan's counters. Each starts with its subject.
+    /// The ids of a plan's counters.
     pub fn ids(policy: &Policy, plan: &Plan) -> Vec<Vec<u8>> {
         let id =
             |claim| [plan.subject(claim).0, &[0], policy.budget_of(claim).identity().as_bytes()].concat();
         plan.claims.iter().map(id).collect()
     }
 
-    /// Reads ids and states at the Unix time `now`. A state that cannot be read is an empty counter.
-    pub fn new(rows: impl IntoIterator<Item = (Vec<u8>, Vec<u8>)>, now: Micros) -> Self {
-        let entry = |state: &[u8]| {
-            let ([VERSION], rest) = state.split_first_chunk()? else { return None };
-            let (times, mut rest) = rest.split_first_chunk::<16>()?;
-            let [seen, lead] = [0, 1].map(|at| Micros::from_le_bytes(times.as_chunks().0[at]));
-            let charges = Charges::read(&mut rest, 0).filter(|_| rest.is_empty())?;
-            let is_sound = (0..Charges::LATEST).contains(&seen) && (0..Charges::LATEST).contains(&lead);
-            is_sound.then(|| Entry {
-                charges,
-                lead: lead.max(seen - now),
-                expires: None,
-                has_stepped: seen - now > lead,
-            })
+    /// Reads rows at the Unix time `now`, for `node` to charge.
+    pub fn new(rows: impl IntoIterator<Item = LedgerRow>, now: Micros, node: u64) -> Self {
+        let entry = |row: LedgerRow| {
+            let entry = Entry::read(&row, now).unwrap_or_default();
+            (row.id, entry)
         };
-        Self {
-            entries: rows.into_iter().map(|(id, state)| (id, entry(&state).unwrap_or_default())).collect(),
-            now,
-        }
+        Self { entries: rows.into_iter().map(entry).collect(), now, node }
     }
 
     /// Gives back what the claims are `granted` already, and then charges them as memory would.
@@ -63,43 +72,110 @@ impl Ledger {
         let ids = Self::ids(policy, plan);
         let mut were_refunded = Vec::with_capacity(ids.len());
         let mut admitted = !refused;
-        for (claim, id) in plan.claims.iter().zip(&ids) {
+        for (claim, id) in plan.claims.iter_mut().zip(&ids) {
+            let budget = policy.budget_of(claim);
             let entry = self.entries.entry(id.clone()).or_default();
-            let terms = Terms::of(policy.budget_of(claim), claim.limit, self.now + entry.lead);
-            were_refunded.push(claim.granted > 0);
-            if claim.granted > 0 {
-                let charge = Charge { stamp: claim.stamp, amount: claim.granted };
-                entry.charges = entry.charges.counter().refunded(charge, &terms);
+            let terms = Terms::of(budget, claim.limit, self.now + entry.lead);
+            let charge = Charge { stamp: claim.stamp, amount: claim.granted };
+            were_refunded.push(charge.amount > 0);
+            if budget.is_long_term() {
+                let mut stored = entry.stored(self.node, terms);
+                claim.refund_missed = charge.amount > 0 && !stored.refund(charge);
+            } else {
+                entry.charges.refund(charge, &terms);
             }
             admitted &= !entry.charges.counter().blocks(claim, &terms);
         }
         for ((claim, id), was_refunded) in plan.claims.iter_mut().zip(ids).zip(were_refunded) {
-            let (entry, budget) = (self.entries.entry(id).or_default(), policy.budget_of(claim));
+            let budget = policy.budget_of(claim);
+            let entry = self.entries.entry(id).or_default();
             let now = Now { steady: self.now + entry.lead, wall: self.now };
             let mut counter = entry.charges.counter();
             // Whoever holds a stored slot may die, so it is always leased.
             let was_leased = std::mem::replace(&mut claim.leased, true);
             counter.charge(claim, budget, now, admitted);
             claim.leased = was_leased;
-            if claim.granted > 0 || was_refunded || entry.has_stepped {
-                let lasts = match budget.algorithm {
-                    Algorithm::Concurrent => budget.window,
-                    _ => counter.time_until(0, &Terms::of(budget, claim.limit, now.steady)),
-                };
-                entry.expires = Some(self.now + lasts);
-            }
             entry.charges = counter.charges();
+            if claim.granted > 0 && budget.is_long_term() {
+                let stamp = budget.algorithm.stamp(budget.window, now, true);
+                let terms = Terms::of(budget, claim.limit, now.steady);
+                entry.stored(self.node, terms).add_to_share(claim.granted, stamp);
+            }
+            if claim.granted > 0 || was_refunded || entry.has_stepped {
+                entry.mark_changed(budget, claim, self.now);
+            }
         }
     }
 
-    /// The id, the state and the expiry of each counter that has to be written.
-    pub fn changes(self) -> impl Iterator<Item = (Vec<u8>, Vec<u8>, Micros)> {
+    /// Replaces the node's share of each claim's counter. Charge the plan afterwards, to read them.
+    pub fn replace_shares(&mut self, policy: &Policy, plan: &Plan, shares: &[Share]) {
+        for ((claim, id), share) in plan.claims.iter().zip(Self::ids(policy, plan)).zip(shares) {
+            let budget = policy.budget_of(claim);
+            let entry = self.entries.entry(id).or_default();
+            let now = Now { steady: self.now + entry.lead, wall: self.now };
+            let stamp = budget.algorithm.stamp(budget.window, now, true);
+            if entry.stored(self.node, Terms::of(budget, claim.limit, now.steady)).replace(share, stamp) {
+                entry.mark_changed(budget, claim, self.now);
+            }
+        }
+    }
+
+    /// Each row that has to be written, with its expiry. The shares of `departed` nodes are left out, and
+    /// stay in the total.
+    pub fn changes(self, departed: &[u64]) -> impl Iterator<Item = (LedgerRow, Micros)> {
         self.entries.into_iter().filter_map(move |(id, entry)| {
             let expires = entry.expires?;
-            let mut state = vec![VERSION];
+            let mut state = vec![STATE_VERSION];
             state.extend([self.now + entry.lead, entry.lead].map(Micros::to_le_bytes).as_flattened());
             entry.charges.counter().write(&mut state);
-            Some((id, state, expires))
+            let mut shares = vec![SHARES_VERSION];
+            for (node, share) in entry.shares.iter().filter(|(node, _)| !departed.contains(node)) {
+                shares.extend(node.to_le_bytes());
+                share.counter().write(&mut shares);
+            }
+            Some((LedgerRow { id, state, shares }, expires))
         })
     }
+}
+
+impl Entry {
+    fn read(row: &LedgerRow, now: Micros) -> Option<Self> {
+        let ([STATE_VERSION], rest) = row.state.split_first_chunk()? else { return None };
+        let (times, mut rest) = rest.split_first_chunk::<16>()?;
+        let [seen, lead] = [0, 1].map(|at| Micros::from_le_bytes(times.as_chunks().0[at]));
+        let charges = Charges::read(&mut rest, 0).filter(|_| rest.is_empty())?;
+        let is_sound = (0..Charges::LATEST).contains(&seen) && (0..Charges::LATEST).contains(&lead);
+        is_sound.then(|| Self {
+            charges,
+            shares: read_shares(&row.shares),
+            lead: lead.max(seen - now),
+            expires: None,
+            has_stepped: seen - now > lead,
+        })
+    }
+
+    fn stored<'a>(&'a mut self, node: u64, terms: Terms<'a>) -> Stored<'a> {
+        Stored::new(&mut self.charges, self.shares.entry(node).or_default(), terms)
+    }
+
+    fn mark_changed(&mut self, budget: &Budget, claim: &Claim, clock: Micros) {
+        let terms = Terms::of(budget, claim.limit, clock + self.lead);
+        self.shares.retain(|_, share| share.counter().used(&terms) > 0);
+        self.charges.expire(&terms);
+        let lasts = match budget.algorithm {
+            Algorithm::Concurrent => budget.window,
+            _ => self.charges.counter().time_until(0, &terms),
+        };
+        self.expires = Some(clock + lasts);
+    }
+}
+
+fn read_shares(bytes: &[u8]) -> BTreeMap<u64, Charges> {
+    let mut rest = bytes.strip_prefix(&[SHARES_VERSION]).unwrap_or_default();
+    let share = || {
+        let node;
+        (node, rest) = rest.split_first_chunk()?;
+        Some((u64::from_le_bytes(*node), Charges::read(&mut rest, 0)?))
+    };
+    std::iter::from_fn(share).collect()
 }

@@ -5,16 +5,21 @@ mod charges;
 mod counter;
 mod fullest;
 mod index;
+mod known;
 mod ledger;
 mod saved;
 mod shard;
+mod share;
 mod slot;
 mod store;
+mod stored;
 mod sweep;
 mod terms;
 
 pub use calendar::Calendar;
-pub use ledger::Ledger;
+pub use ledger::{Ledger, LedgerRow};
+pub use saved::Saving;
+pub use share::{Share, Shares};
 pub use store::{Counters, CountersUsage};
 
 use crate::time::{Micros, Now};

@@ -1,74 +1,144 @@
-//! All counters as bytes, to carry them over a restart.
+//! Counters as bytes, to carry them over a restart.
 //!
 //! ```text
-//! saved:   now i64 | budgets u32 | each budget | counters, to the end
-//! budget:  id u32 | lowest figure u64 | identity (u32 length, text)
-//! counter: budget id u32 | subject (u32 length, bytes) | charges u32 | each one's stamp i64 and amount u64
+//! saved:   now i64 | names u32 | each name | counters, to the end
+//! name:    id u32 | lowest limit u64 | the budget's identity and the kind of counter (u32 length, text)
+//! counter: id u32 | subject (u32 length, bytes) | charges u32 | each one's stamp i64 and amount u64
 //! ```
+//!
+//! A counter with the id `WHOLE_ROW` says that its subject has no counters but those that follow.
 
-use std::io::{self, BufRead, Read, Write};
+use std::io::{BufRead, Read};
+use std::ops::Range;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
+use super::Counters;
 use super::charges::Charges;
 use super::counter::{Charge, Counter};
-use super::{Algorithm, Counters};
+use super::known::Kind;
+use super::shard::Shard;
+use crate::policy::Budget;
 use crate::time::{Micros, Now};
 
+const WHOLE_ROW: u32 = u32::MAX;
+
+/// Which counters to save.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Saving {
+    /// Those of the subjects whose long-term counters have changed since this was last asked for. The first
+    /// call starts to track them.
+    Changes,
+    /// All.
+    All,
+    /// All, when no request is left. Only then are recent refunds saved too: after a crash, they would
+    /// lower a store's count by the charges that the crash has lost.
+    AllAtStop,
+}
+
 impl Counters {
-    /// Writes every count but the slots of requests in flight. Only one part in 256 is locked at a time,
-    /// and none while `out` is written to.
-    pub fn save(&self, now: Now, out: &mut impl Write) -> io::Result<()> {
-        let mut budgets = self.budgets();
-        budgets.retain(|budget| budget.algorithm != Algorithm::Concurrent);
-        let mut bytes = now.steady.to_le_bytes().to_vec();
-        bytes.extend((budgets.len() as u32).to_le_bytes());
-        for budget in &budgets {
-            bytes.extend(budget.id.to_le_bytes().into_iter().chain(budget.lowest_limit().to_le_bytes()));
-            write_sized(budget.identity().as_bytes(), &mut bytes);
-        }
-        let ids: foldhash::HashSet<u32> = budgets.iter().map(|budget| budget.id).collect();
-        for shard in self.shards() {
-            let locked = shard.lock();
-            for position in locked.positions() {
-                for (id, counter) in locked.counters(position).filter(|(id, _)| ids.contains(id)) {
-                    bytes.extend(id.to_le_bytes());
-                    write_sized(locked.subject(position), &mut bytes);
-                    counter.write(&mut bytes);
+    /// The counts of some of [`Self::PARTS`], but for the slots of requests in flight. `None` if there are
+    /// none to save.
+    pub fn save(&self, parts: Range<usize>, saving: Saving, now: Now) -> Option<Vec<u8>> {
+        let mut ids = HashSet::default();
+        let mut counters = Vec::new();
+        let mut write_row = |shard: &Shard, subject: &[u8], position: Option<u32>| {
+            if saving == Saving::Changes {
+                write_counter(WHOLE_ROW, subject, &Counter::default(), &mut counters);
+            }
+            for (id, counter) in position.into_iter().flat_map(|position| shard.counters(position)) {
+                let is_saved = match Kind::of(id) {
+                    Kind::Spent | Kind::Limit => true,
+                    Kind::Refunded => saving == Saving::AllAtStop,
+                    Kind::RefusalLogged => false,
+                };
+                if is_saved {
+                    ids.insert(id);
+                    write_counter(id, subject, &counter, &mut counters);
                 }
             }
-            drop(locked);
-            out.write_all(&bytes)?;
-            bytes.clear();
+        };
+        for mut shard in self.shards()[parts].iter().map(|shard| shard.lock()) {
+            if saving == Saving::Changes {
+                shard.take_changes(&mut write_row);
+            } else {
+                shard.positions().into_iter().for_each(|at| write_row(&shard, shard.subject(at), Some(at)));
+            }
         }
-        Ok(())
+        (!counters.is_empty()).then(|| [self.names(&ids, now), counters].concat())
+    }
+
+    /// Counters that get no name here are skipped when they are read.
+    fn names(&self, ids: &HashSet<u32>, now: Now) -> Vec<u8> {
+        let known = self.budgets.read();
+        let mut named: Vec<_> = ids.iter().filter_map(|&id| Some((id, known.budget(id)?))).collect();
+        named.retain(|(_, budget)| !budget.holds_slot());
+        let mut bytes = now.steady.to_le_bytes().to_vec();
+        bytes.extend((named.len() as u32).to_le_bytes());
+        for (id, budget) in named {
+            bytes.extend(id.to_le_bytes().into_iter().chain(budget.lowest_limit().to_le_bytes()));
+            write_sized(name(budget, Kind::of(id)).as_bytes(), &mut bytes);
+        }
+        bytes
     }
 
     /// Takes up what was saved `elapsed` ago, for the budgets that are still the same. `None` means that
     /// the bytes are not what [`Self::save`] writes.
     pub fn restore(&self, mut bytes: impl BufRead, now: Now, elapsed: Micros) -> Option<()> {
-        let (bytes, text) = (&mut bytes, &mut Vec::new());
+        let bytes = &mut bytes;
+        let text = &mut Vec::new();
         let shift = now.steady.checked_sub(elapsed)?.checked_sub(Micros::from_le_bytes(take(bytes)?))?;
-        let current: HashMap<_, _> =
-            self.budgets().into_iter().map(|budget| (budget.identity(), budget)).collect();
-        let mut ids = HashMap::default();
-        for _ in 0..u32::from_le_bytes(take(bytes)?) {
-            let (id, lowest) = (u32::from_le_bytes(take(bytes)?), u64::from_le_bytes(take(bytes)?));
-            if let Some(budget) = current.get(str::from_utf8(read_sized(bytes, text)?).ok()?) {
-                budget.note_figure(lowest.max(1));
-                ids.insert(id, budget.id);
-            }
-        }
+        let ids = self.read_names(bytes)?;
         while !bytes.fill_buf().ok()?.is_empty() {
             let id = u32::from_le_bytes(take(bytes)?);
-            let subject = read_sized(bytes, text).filter(|subject| subject.len() <= u16::MAX.into())?;
+            let subject =
+                read_sized(bytes, text).filter(|subject| subject.len() <= Shard::LONGEST_SUBJECT)?;
             let charges = Charges::read(bytes, shift)?;
-            if let Some(&id) = ids.get(&id) {
-                self.put(subject, id, &charges.counter(), now);
+            if id == WHOLE_ROW {
+                self.with_row(subject, now, |shard, row| {
+                    let ids: Vec<_> = shard.ids(row).collect();
+                    ids.into_iter().for_each(|id| shard.put(row, id, &Counter::default()));
+                });
+            } else if let Some(&id) = ids.get(&id) {
+                self.with_row(subject, now, |shard, row| shard.put(row, id, &charges.counter()));
             }
         }
         Some(())
     }
+
+    /// Today's id for each saved one.
+    fn read_names(&self, bytes: &mut impl Read) -> Option<HashMap<u32, u32>> {
+        let known = self.budgets.read();
+        let kinds = |budget| Kind::ALL.map(|kind| (name(budget, kind), (budget, kind)));
+        let current: HashMap<_, _> = known.budgets().flat_map(kinds).collect();
+        let mut ids = HashMap::default();
+        let text = &mut Vec::new();
+        for _ in 0..u32::from_le_bytes(take(bytes)?) {
+            let id = u32::from_le_bytes(take(bytes)?);
+            let lowest = u64::from_le_bytes(take(bytes)?);
+            if let Some((budget, kind)) = current.get(str::from_utf8(read_sized(bytes, text)?).ok()?) {
+                budget.note_figure(lowest.max(1));
+                ids.insert(id, kind.id(budget));
+            }
+        }
+        Some(ids)
+    }
+}
+
+fn name(budget: &Budget, kind: Kind) -> String {
+    budget.identity()
+        + match kind {
+            Kind::Spent => "",
+            Kind::RefusalLogged => "/logged",
+            Kind::Refunded => "/refunded",
+            Kind::Limit => "/limit",
+        }
+}
+
+fn write_counter(id: u32, subject: &[u8], counter: &Counter, out: &mut Vec<u8>) {
+    out.extend(id.to_le_bytes());
+    write_sized(subject, out);
+    counter.write(out);
 }
 
 impl Counter<'_> {

@@ -5,7 +5,7 @@
 //! copies what is live to a new one, where each row's blocks follow it.
 //!
 //! ```text
-//! row: subject length u16 | counter count u16 | subject, padded to whole cells | slots, sorted by id
+//! row: changed 1 bit | subject length 15 bits | counter count u16 | subject, padded to whole cells | slots, sorted by id
 //! ```
 
 use std::ops::Range;
@@ -18,6 +18,8 @@ use super::slot;
 
 const CELL: usize = size_of::<Cell>();
 const HEAD: usize = 4;
+/// In a row's second byte: it is on the list of changed rows.
+const CHANGED: u8 = 0x80;
 /// A row's share of the index.
 const INDEX_BYTES: usize = 8;
 /// A row with no more counters is scanned, and moves to stay beside a new block.
@@ -48,11 +50,15 @@ pub(super) struct Shard {
     pub(super) sweep_at: usize,
     /// The size that it never passes for long.
     cap: usize,
+    /// The subjects of the rows that have changed since they were saved, if anyone saves them.
+    changed: Option<Vec<Box<[u8]>>>,
 }
 
 impl Shard {
     /// Half of what the index can address, which leaves room for the rows of any one request.
     pub(super) const LARGEST: usize = Index::LAST_POSITION * CELL / 2;
+
+    pub(super) const LONGEST_SUBJECT: usize = (u16::MAX >> 1) as usize;
 
     pub(super) fn new(hasher: SipHasher13, cap: usize) -> Self {
         Self { hasher, cap, ..Self::default() }
@@ -80,6 +86,45 @@ impl Shard {
     pub(super) fn counter(&self, row: &Row, id: u32) -> Counter<'_> {
         let slots = &self.cells[row.counters.clone()];
         locate(slots, id).map_or(Counter::default(), |at| slot::read(&slots[at], &self.cells))
+    }
+
+    /// The ids of a row's counters, in order.
+    pub(super) fn ids(&self, row: &Row) -> impl Iterator<Item = u32> {
+        self.cells[row.counters.clone()].iter().map(slot::id)
+    }
+
+    #[inline(always)]
+    pub(super) fn tracks_changes(&self) -> bool {
+        self.changed.is_some()
+    }
+
+    #[inline(always)]
+    pub(super) fn mark_changed(&mut self, row: &Row) {
+        if let Some(position) = row.position.filter(|&at| self.cells[at as usize][1] & CHANGED == 0) {
+            self.mark_changed_at(position);
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn mark_changed_at(&mut self, position: u32) {
+        if let Some(mut changed) = self.changed.take() {
+            changed.push(self.subject(position).into());
+            self.cells[position as usize][1] |= CHANGED;
+            self.changed = Some(changed);
+        }
+    }
+
+    /// Calls `visit` with each subject that has changed since the last call, and its row's position if it
+    /// still has one. Changes are tracked from the first call on.
+    pub(super) fn take_changes(&mut self, mut visit: impl FnMut(&Self, &[u8], Option<u32>)) {
+        for subject in self.changed.replace(Vec::new()).unwrap_or_default() {
+            let mut row = Row::of(&subject, &self.hasher);
+            self.find(&mut row);
+            if let Some(position) = row.position {
+                self.cells[position as usize][1] &= !CHANGED;
+            }
+            visit(self, &subject, row.position);
+        }
     }
 
     /// Runs `change` on one counter of a row.
@@ -183,7 +228,7 @@ impl Shard {
     #[inline]
     pub(super) fn subject(&self, position: u32) -> &[u8] {
         let bytes = self.cells[position as usize..].as_flattened();
-        &bytes[HEAD..][..u16::from_le_bytes([bytes[0], bytes[1]]).into()]
+        &bytes[HEAD..][..u16::from_le_bytes([bytes[0], bytes[1] & !CHANGED]).into()]
     }
 
     #[inline]
@@ -240,6 +285,7 @@ impl Shard {
         if fresh.cells.len() < self.cells.len() / 2 {
             fresh.cells.shrink_to(fresh.cells.len() * 3 / 2);
         }
+        fresh.changed = self.changed.take();
         *self = fresh;
     }
 

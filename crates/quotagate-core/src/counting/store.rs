@@ -4,19 +4,19 @@ use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use foldhash::HashMap;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use siphasher::sip::SipHasher13;
 use smallvec::SmallVec;
 
 use super::Algorithm;
-use super::counter::{Charge, Counter};
+use super::counter::Charge;
+use super::known::{Kind, Known, note_terms};
 use super::shard::{Row, Shard};
 use super::terms::Terms;
 use crate::plan::{Claim, Plan};
 use crate::policy::{Budget, Policy};
 use crate::subject::Subject;
-use crate::time::{Micros, Now};
+use crate::time::Now;
 
 pub(super) const SHARDS: usize = 256;
 /// Sweeping a smaller shard would cost more than it frees.
@@ -43,30 +43,10 @@ pub struct CountersUsage {
     pub evicted: u64,
 }
 
-/// The budgets in force, by id. Ids are even; the odd one after each marks its logged refusals.
-#[derive(Default)]
-pub(super) struct Known {
-    by_id: HashMap<u32, Budget>,
-    next_id: u32,
-}
-
-impl Known {
-    pub(super) fn terms(&self, id: u32, now: Micros) -> Option<Terms<'_>> {
-        let budget = self.by_id.get(&(id & !1))?;
-        Some(if id & 1 == 1 {
-            marker_terms(budget, now)
-        } else {
-            // The slowest refill with the whole burst, so that no caller's bucket looks emptier than it is.
-            Terms { limit: budget.lowest_limit(), ..Terms::of(budget, budget.limit, now) }
-        })
-    }
-}
-
-fn marker_terms(budget: &Budget, now: Micros) -> Terms<'static> {
-    Terms { algorithm: &Algorithm::Fixed, window: budget.window, limit: 1, capacity: 1, now }
-}
-
 impl Counters {
+    /// Work on all counters locks only one of this many parts at a time.
+    pub const PARTS: usize = SHARDS;
+
     /// Empty counters that take about `memory_cap` bytes at most.
     pub fn new(memory_cap: usize) -> Self {
         let random = RandomState::new();
@@ -85,21 +65,7 @@ impl Counters {
     /// Puts a policy in force, and returns the names of the budgets that start afresh. A budget keeps
     /// its counts if its name, `per` and algorithm are those of one in the previous policy.
     pub fn adopt(&self, policy: &mut Policy) -> Vec<String> {
-        let mut known = self.budgets.write();
-        let previous: HashMap<String, Budget> =
-            known.by_id.drain().map(|(_, budget)| (budget.identity(), budget)).collect();
-        let mut afresh = Vec::new();
-        for budget in &mut policy.budgets {
-            if let Some(previous) = previous.get(&budget.identity()) {
-                budget.succeed(previous);
-            } else {
-                budget.id = known.next_id;
-                known.next_id = known.next_id.wrapping_add(2);
-                afresh.push(budget.name.clone());
-            }
-            known.by_id.insert(budget.id, budget.clone());
-        }
-        afresh
+        self.budgets.write().adopt(policy)
     }
 
     /// Checks every claim of a plan and charges them together, in one step that no other thread can
@@ -128,6 +94,9 @@ impl Counters {
                     #[inline(always)]
                     |counter| counter.charge(claim, budget, now, admitted),
                 );
+                if shard.tracks_changes() && claim.granted > 0 && budget.is_long_term() {
+                    shard.mark_changed(row);
+                }
             }
         });
     }
@@ -141,6 +110,9 @@ impl Counters {
                     claim.stamp = now.steady + claim.reset - budget.window;
                     let (shard, row) = rows.of(claim);
                     shard.update(row, budget.id, |counter| counter.start_by(claim.stamp));
+                    if budget.is_long_term() {
+                        shard.mark_changed(row);
+                    }
                 }
             }
         });
@@ -157,42 +129,50 @@ impl Counters {
                     .counter(row, budget.id)
                     .refunded(charge, &Terms::of(budget, claim.limit, now.steady));
                 shard.put(row, budget.id, &left.counter());
+                if budget.is_long_term() {
+                    shard.mark_changed(row);
+                }
             }
         });
     }
 
     /// Whether this is the first time in a window that someone asks about this claim's counter.
     pub fn first_refusal(&self, policy: &Policy, plan: &Plan, claim: &Claim, now: Now) -> bool {
-        let (budget, Subject(subject)) = (policy.budget_of(claim), plan.subject(claim));
-        let terms = marker_terms(budget, now.steady);
-        let mut row = Row::of(subject, &self.hasher);
-        let mut shard = self.shards[shard_of(&row)].lock();
-        shard.find(&mut row);
-        let first = shard.update(&mut row, budget.id | 1, |marker| {
-            let first = marker.used(&terms) == 0;
-            if first {
-                marker.add(1, now.steady, &terms);
-            }
-            first
-        });
-        self.sweep_if_due(&mut shard, now);
-        first
+        let budget = policy.budget_of(claim);
+        let terms = note_terms(budget, now.steady);
+        self.with_row(plan.subject(claim).0, now, |shard, row| {
+            shard.update(row, Kind::RefusalLogged.id(budget), |marker| {
+                let first = marker.used(&terms) == 0;
+                if first {
+                    marker.add(1, now.steady, &terms);
+                }
+                first
+            })
+        })
     }
 
     /// Clears the counters of every subject that `chosen` accepts, but for slots of requests in flight.
-    pub fn clear(&self, chosen: impl Fn(Subject) -> bool) {
-        let budgets = self.budgets().into_iter();
-        let slots: Vec<u32> = budgets
-            .filter(|budget| budget.algorithm == Algorithm::Concurrent)
-            .map(|budget| budget.id)
-            .collect();
-        for shard in &self.shards {
-            let mut shard = shard.lock();
+    /// Returns how many had something spent.
+    pub fn clear(&self, now: Now, chosen: impl Fn(Subject) -> bool) -> u64 {
+        let mut cleared = 0;
+        for mut shard in self.shards.iter().map(Mutex::lock) {
             let positions = shard.positions();
-            if positions.iter().any(|&position| chosen(Subject(shard.subject(position)))) {
-                shard.rebuild(&positions, |subject, id, _| slots.contains(&id) || !chosen(Subject(subject)));
+            let mut own = positions.clone();
+            own.retain(|&position| chosen(Subject(shard.subject(position))));
+            if own.is_empty() {
+                continue;
             }
+            own.into_iter().for_each(|position| shard.mark_changed_at(position));
+            let known = self.budgets.read();
+            shard.rebuild(&positions, |subject, id, counter| {
+                let stays = !chosen(Subject(subject)) || known.budget(id).is_some_and(Budget::holds_slot);
+                let is_spent =
+                    known.terms(id, now.steady).is_some_and(|terms| counter.clone().used(&terms) > 0);
+                cleared += u64::from(!stays && is_spent && Kind::of(id) == Kind::Spent);
+                stays
+            });
         }
+        cleared
     }
 
     /// The ids of the keys that have counters under a user's prefix. This reads every subject.
@@ -215,21 +195,23 @@ impl Counters {
         usage
     }
 
-    pub(super) fn budgets(&self) -> Vec<Budget> {
-        self.budgets.read().by_id.values().cloned().collect()
-    }
-
     pub(super) fn shards(&self) -> &[Mutex<Shard>] {
         &self.shards
     }
 
-    /// Replaces one counter.
-    pub(super) fn put(&self, subject: &[u8], id: u32, counter: &Counter, now: Now) {
+    /// Runs `work` with one subject's row locked.
+    pub(super) fn with_row<R>(
+        &self,
+        subject: &[u8],
+        now: Now,
+        work: impl FnOnce(&mut Shard, &mut Row) -> R,
+    ) -> R {
         let mut row = Row::of(subject, &self.hasher);
         let mut shard = self.shards[shard_of(&row)].lock();
         shard.find(&mut row);
-        shard.put(&mut row, id, counter);
+        let result = work(&mut shard, &mut row);
         self.sweep_if_due(&mut shard, now);
+        result
     }
 
     /// Runs `work` with the rows of all of a plan's subjects locked.

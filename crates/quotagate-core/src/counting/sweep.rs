@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::counter::Counter;
+use super::known::Kind;
 use super::shard::Shard;
 use super::store::{Counters, SHARDS, SMALLEST_SWEEP};
 use crate::subject::Subject;
@@ -31,22 +32,33 @@ impl Counters {
             Some(terms) => counter.used(&terms) as f32 / terms.capacity() as f32,
             None => 0.0,
         };
-        shard.rebuild(&shard.positions(), |_, id, counter| used(id, counter) > 0.0);
+        // A bucket's limit follows it in its row, and stays as long as it does.
+        let mut last_kept = None;
+        shard.rebuild(&shard.positions(), |_, id, counter| match Kind::of(id) {
+            Kind::Limit => last_kept.take() == Some(id - Kind::Limit as u32),
+            Kind::Spent => {
+                last_kept = (used(id, counter) > 0.0).then_some(id);
+                last_kept.is_some()
+            }
+            _ => used(id, counter) > 0.0,
+        });
 
         // Freeing a quarter at a time keeps the cost of each new subject constant.
         let mut excess = shard.bytes().saturating_sub(self.shard_cap / 4 * 3);
         if excess > 0 {
             let mut positions = shard.positions();
             positions.sort_by_cached_key(|&position| {
-                let shares = shard.counters(position).map(|(id, mut counter)| used(id, &mut counter));
-                let share = shares.fold(0.0, f32::max);
-                (share >= 1.0, !Subject(shard.subject(position)).is_anonymous(), share.to_bits())
+                let is_ranked = |id| matches!(Kind::of(id), Kind::Spent | Kind::RefusalLogged);
+                let ranked = shard.counters(position).filter(|&(id, _)| is_ranked(id));
+                let fullest = ranked.map(|(id, mut counter)| used(id, &mut counter)).fold(0.0, f32::max);
+                (fullest >= 1.0, !Subject(shard.subject(position)).is_anonymous(), fullest.to_bits())
             });
             positions.retain(|&position| {
                 let keep = excess == 0;
                 if !keep {
                     excess = excess.saturating_sub(shard.row_bytes(position));
-                    let counters = shard.counters(position).filter(|(id, _)| id & 1 == 0).count();
+                    let counters =
+                        shard.counters(position).filter(|&(id, _)| Kind::of(id) == Kind::Spent).count();
                     self.evicted.fetch_add(counters as u64, Relaxed);
                 }
                 keep

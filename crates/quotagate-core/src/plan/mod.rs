@@ -53,6 +53,8 @@ pub struct Claim {
     pub store_stamp: Micros,
     /// Whether no live request stands behind it: see [`Plan::lease`].
     pub leased: bool,
+    /// Whether a store that was asked for a refund did not hold all of the charge.
+    pub refund_missed: bool,
 }
 
 impl Claim {
@@ -151,6 +153,13 @@ impl Plan {
             self.subjects.truncate(start);
         }
         position as u32
+    }
+
+    /// A plan with no claims yet, whose claims will all be on one subject.
+    pub(crate) fn for_subject(subject: Subject) -> Self {
+        let mut plan = Self::default();
+        plan.add_subject(|out| out.extend_from_slice(subject.0));
+        plan
     }
 
     #[inline(always)]

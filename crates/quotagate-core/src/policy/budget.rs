@@ -12,7 +12,7 @@ use crate::answer::BudgetHeaders;
 use crate::counting::Algorithm;
 use crate::matching::Scope;
 use crate::plan::Caller;
-use crate::time::Micros;
+use crate::time::{HOUR, Micros};
 
 /// The largest integer that a `RateLimit` header can carry.
 pub(super) const MAX_FIGURE: u64 = 999_999_999_999_999;
@@ -179,6 +179,12 @@ impl Budget {
     /// What must stay the same for stored counts to stay this budget's: name, `per` and algorithm.
     pub fn identity(&self) -> String {
         format!("{}/{}/{}", self.name, self.per.names().collect::<Vec<_>>().join("+"), self.algorithm.name())
+    }
+
+    /// Whether its counts are worth keeping through a crash, and writing back to a store that lacks them.
+    #[inline]
+    pub fn is_long_term(&self) -> bool {
+        (self.window >= HOUR || self.durable) && !self.holds_slot()
     }
 
     /// Takes over the counters of the same budget in the previous policy.

@@ -1,39 +1,20 @@
 //! The sequence of changes, by which nodes learn what the others did.
 
-use std::net::IpAddr;
-
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use super::change::KeyChange;
 use super::key_facts::KeyFacts;
-use super::{Directory, fields, users};
+use super::{Directory, users};
 use crate::Result;
-use crate::counter::Counter;
+use crate::counter::CHANGES;
 use crate::session::{Session, values};
 
-const CHANGES: Counter = Counter("changes");
 const NEXT_ROWS: &str = "WHERE seq > $1 ORDER BY seq LIMIT 4096";
-const NOTICES_KEPT_MS: i64 = 7 * 24 * 60 * 60 * 1000;
-
-/// Whose counts to clear.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Reset {
-    /// One user's.
-    User(String),
-    /// One address's.
-    #[schema(value_type = String)]
-    Address(IpAddr),
-    /// Everyone's.
-    All,
-}
 
 impl Directory {
-    /// Applies what other nodes have changed since the last call, and returns their reset notices, each
-    /// once. After an error, memory keeps what it has and the next call catches up.
-    pub async fn refresh(&self) -> Result<Vec<Reset>> {
+    /// Applies what other nodes have changed since the last call. After an error, memory keeps what it
+    /// has and the next call catches up.
+    pub async fn refresh(&self) -> Result<()> {
         let mut applied = self.0.applied.lock().await;
         let latest = CHANGES.get(&mut self.0.database.read().await?).await?;
         if latest < *applied {
@@ -41,7 +22,7 @@ impl Directory {
             *applied = latest;
         }
         if latest == *applied {
-            return Ok(Vec::new());
+            return Ok(());
         }
         let mut snapshot = self.0.database.snapshot().await?;
         let latest = CHANGES.get(&mut snapshot).await?;
@@ -67,11 +48,8 @@ impl Directory {
             self.0.memory.put_keys(keys);
         }
 
-        let sql = "SELECT subject FROM resets WHERE seq > $1 AND node <> $2 ORDER BY seq";
-        let notices: Vec<(String,)> = snapshot.rows(sql, &values![*applied, self.0.node]).await?;
-        let resets = notices.iter().map(|(json,)| serde_json::from_str(json)).collect::<Result<_, _>>()?;
         *applied = latest;
-        Ok(resets)
+        Ok(())
     }
 
     /// The database has lost its commits after `latest`, to a failover or a restored backup. A key that was
@@ -87,20 +65,6 @@ impl Directory {
             let time = Timestamp::from_millisecond(key.seq / 1000).unwrap_or_default();
             self.0.memory.hold_key_change(key.key_id(), KeyChange::revocation(time));
         }
-    }
-
-    /// Tells the other nodes to clear counts. This node's [`refresh`](Self::refresh) does not return the
-    /// notice: the caller clears its own counts, once and at once.
-    pub async fn announce_reset(&self, reset: &Reset, now: Timestamp) -> Result<()> {
-        if let Reset::User(user) = reset {
-            fields::id("user", user)?;
-        }
-        let (mut tx, seq) = self.begin_change(1, now).await?;
-        let now = now.as_millisecond();
-        tx.execute("DELETE FROM resets WHERE created < $1", &values![now - NOTICES_KEPT_MS]).await?;
-        let sql = "INSERT INTO resets (seq, node, created, subject) VALUES ($1, $2, $3, $4)";
-        tx.execute(sql, &values![seq, self.0.node, now, serde_json::to_string(reset)?]).await?;
-        tx.commit().await
     }
 
     /// Starts a transaction that excludes every other change, and gives the first of its `count` numbers.

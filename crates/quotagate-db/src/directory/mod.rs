@@ -17,7 +17,6 @@ mod users;
 use std::sync::Arc;
 
 pub use caller::{Caller, Rejection};
-pub use feed::Reset;
 pub use key::{IssuedKey, Key, KeyCaps, KeyFilter, KeyUpdate, NewKey};
 pub use secret::KEY_PREFIX;
 pub use users::{User, UserUpdate};
@@ -35,8 +34,6 @@ pub struct Directory(Arc<Inner>);
 struct Inner {
     database: Database,
     memory: memory::Memory,
-    /// Tells this node's reset notices from the others'.
-    node: i64,
     /// Memory holds every change up to this one.
     applied: tokio::sync::Mutex<i64>,
     pending_file: tokio::sync::Mutex<pending_file::PendingFile>,
@@ -45,15 +42,18 @@ struct Inner {
 impl Directory {
     /// Reads every key and user into memory.
     pub async fn load(database: Database) -> Result<Self> {
-        let node = getrandom::u64()?.cast_signed();
         let (file, left) = pending_file::PendingFile::open(&database)?;
         let memory = memory::Memory::new();
         let directory =
-            Self(Arc::new(Inner { database, memory, node, applied: 0.into(), pending_file: file.into() }));
-        // Resets from before this node started are not meant for it.
+            Self(Arc::new(Inner { database, memory, applied: 0.into(), pending_file: file.into() }));
         directory.refresh().await?;
         directory.resume_pending(&left).await;
         Ok(directory)
+    }
+
+    /// Fails if no user could have this id.
+    pub fn check_user_id(id: &str) -> Result<()> {
+        fields::id("user", id)
     }
 
     /// Finds whose key `secret` is, with no query.

@@ -70,7 +70,8 @@ async fn a_statement_that_was_given_up_does_not_go_on_waiting_for_its_lock() {
     let database = site.node().await;
     let mut holder = PgConnection::connect(site.url.as_ref().unwrap()).await.unwrap();
     sqlx::raw_sql("BEGIN; LOCK durable_counts").execute(&mut holder).await.unwrap();
-    assert!(matches!(database.lock_counts(vec![vec![1]]).await, Err(Error::Unavailable(_))));
+    let mut counts = database.counts_connection().await.unwrap();
+    assert!(matches!(counts.lock(vec![vec![1]]).await, Err(Error::Unavailable(_))));
     let waiting = "SELECT COUNT(*) FROM pg_locks WHERE NOT granted AND relation = 'durable_counts'::regclass";
     for _ in 0..100 {
         if site.sql(waiting).await == Some(0) {

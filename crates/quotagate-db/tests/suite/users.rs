@@ -1,11 +1,11 @@
-use quotagate_db::{Directory, Error, KeyCaps, NewKey, Paging, Reset, User};
+use quotagate_db::{Directory, Error, KeyCaps, LoggedReset, NewKey, Paging, User};
 
 use crate::site::{Site, T0, at, invalid_field, pages_of};
 
 on_both!(
     settings_reach_every_key_on_every_node,
     users_are_listed_once_they_are_set_or_have_a_key,
-    resets_reach_the_other_nodes_once,
+    resets_are_read_in_order_from_any_position,
     changes_arrive_after_the_database_lost_commits,
 );
 
@@ -52,16 +52,15 @@ async fn users_are_listed_once_they_are_set_or_have_a_key(site: Site) {
     assert_eq!(ids, ["Z", "b", "é"]);
 }
 
-async fn resets_reach_the_other_nodes_once(site: Site) {
-    let (here, there) = (site.directory().await, site.directory().await);
-    let resets = [Reset::User("ada".into()), Reset::Address("2001:db8::1".parse().unwrap()), Reset::All];
-    for reset in &resets {
-        here.announce_reset(reset, at(T0)).await.unwrap();
+async fn resets_are_read_in_order_from_any_position(site: Site) {
+    let (here, there) = (site.node().await, site.node().await);
+    let reset = |nonce| LoggedReset { made: T0, nonce, target: "\"all\"".into() };
+    for nonce in [7, -1, 3] {
+        here.log_reset(&reset(nonce), T0 * 1000).await.unwrap();
     }
-    assert_eq!(there.refresh().await.unwrap(), resets);
-    for node in [here, there, site.directory().await] {
-        assert_eq!(node.refresh().await.unwrap(), []);
-    }
+    let (positions, resets): (Vec<_>, Vec<_>) = there.resets_after(0).await.unwrap().into_iter().unzip();
+    assert_eq!(resets, [7, -1, 3].map(reset));
+    assert_eq!(there.resets_after(positions[1]).await.unwrap(), [(positions[2], reset(3))]);
 }
 
 async fn changes_arrive_after_the_database_lost_commits(site: Site) {

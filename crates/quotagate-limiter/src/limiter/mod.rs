@@ -14,6 +14,7 @@ use quotagate_core::{Backend, Claim, Counters, Facts, Mode, Now, Party, Plan, Po
 
 pub use self::support::UnsupportedPolicy;
 use self::sweeps::Sweeps;
+pub use self::upkeep::{Cleared, StoreCleared};
 use crate::clock::Clock;
 use crate::receipt::Receipt;
 #[cfg(feature = "stores")]
@@ -114,8 +115,10 @@ impl Limiter {
         for budget in self.0.counters.adopt(&mut policy) {
             tracing::info!(%budget, "budget starts afresh: it is new, or has a new `per` or algorithm");
         }
+        #[cfg(feature = "stores")]
+        self.0.stores.iter().for_each(|stores| stores.node.change(|node| node.adopt(&policy)));
         self.0.policy.store(Arc::new(policy));
-        self.forget_refusals(&[]);
+        self.forget_refusals(|_| true);
         Ok(())
     }
 
@@ -202,7 +205,7 @@ impl Limiter {
             let mut booked = plan.clone();
             booked.claims.retain(|claim| claim.granted > 0 && claim.store_stamp != 0);
             booked.claims.iter_mut().for_each(|claim| claim.stamp = claim.store_stamp);
-            receipt.book(Booking::new(stores, policy, booked));
+            receipt.book(Booking::new(self, stores, policy, booked));
         }
         receipt
     }
@@ -218,9 +221,9 @@ impl Limiter {
         }
         #[cfg(feature = "stores")]
         if let Some(stores) = &self.0.stores {
-            let mut booking = Booking::new(stores, policy, plan.clone());
-            booking.refund(|_| true);
-            booking.settled().await;
+            let mut booking = Booking::new(self, stores, policy, plan.clone());
+            booking.refund(&mut plan, |_| true);
+            return booking.settled().await;
         }
         self.refund(policy, &mut plan, |_| true);
     }

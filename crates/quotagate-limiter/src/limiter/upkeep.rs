@@ -1,12 +1,30 @@
-//! Reading, clearing, saving and tidying counts: all that is not a request's.
+//! Reading, clearing and tidying counts: all that is not a request's.
 
 use std::net::IpAddr;
-use std::path::Path;
 
-use quotagate_core::{Backend, Budget, CountersUsage, Micros, Now, Party, Policy, Standing, Subject, Whose};
+use quotagate_core::{Backend, Budget, CountersUsage, Party, Policy, Standing, Subject, Whose};
 
 use super::Limiter;
-use crate::saved::{self, Moment};
+
+/// What a reset found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Cleared {
+    /// How many counters this node's memory had.
+    pub memory: u64,
+    /// What became of it in each store.
+    pub stores: Vec<StoreCleared>,
+}
+
+/// What a reset found in one store.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StoreCleared {
+    /// `redis` or `database`.
+    pub store: &'static str,
+    /// How many counters it had, or why it has not been cleared.
+    pub counters: Result<u64, String>,
+}
 
 impl Limiter {
     /// How a party's counters stand. Those that need an address or an item are left out unless one is
@@ -28,45 +46,27 @@ impl Limiter {
             .collect()
     }
 
-    /// Clears counts, here and in the stores; one that is away follows when it is back. Requests in
-    /// flight keep their `concurrent` slots. Other nodes must each call [`Self::reset_own`].
-    pub async fn reset(&self, whose: Whose<'_>) {
+    /// Clears counts, here and in the stores, which tell the other nodes. A store that fails is cleared when
+    /// it can be. Requests in flight keep their `concurrent` slots.
+    pub async fn reset(&self, whose: Whose<'_>) -> Cleared {
         #[cfg(feature = "stores")]
         if let Some(stores) = &self.0.stores {
-            stores.clear(&self.policy().subject_prefix(whose)).await;
+            return stores.reset(self, whose).await;
         }
-        self.reset_own(whose);
+        let prefix = self.policy().subject_prefix(whose);
+        Cleared { memory: self.clear_memory(|subject| subject.starts_with(&prefix)), stores: Vec::new() }
     }
 
-    /// Clears counts in this node's memory alone.
-    #[doc(hidden)]
-    pub fn reset_own(&self, whose: Whose<'_>) {
-        let prefix = self.policy().subject_prefix(whose);
-        self.0.counters.clear(|subject| subject.0.starts_with(&prefix));
-        self.forget_refusals(&prefix);
+    pub(crate) fn clear_memory(&self, chosen: impl Fn(&[u8]) -> bool) -> u64 {
+        let cleared = self.0.counters.clear(self.now(), |subject| chosen(subject.0));
+        self.forget_refusals(chosen);
+        cleared
     }
 
     #[cfg_attr(not(feature = "stores"), allow(unused_variables))]
-    pub(super) fn forget_refusals(&self, prefix: &[u8]) {
+    pub(super) fn forget_refusals(&self, chosen: impl Fn(&[u8]) -> bool) {
         #[cfg(feature = "stores")]
-        self.0.stores.iter().for_each(|stores| stores.forget(prefix));
-    }
-
-    /// Writes memory's counts to a file. This blocks the calling thread, but no request.
-    pub fn save_counts(&self, file: &Path) -> std::io::Result<()> {
-        let now = self.now();
-        saved::save(&self.0.counters, file, now, self.moment(now))
-    }
-
-    /// Takes up saved counts, and returns the Unix time at which they were saved. A file that cannot be
-    /// read is set aside and logged. Call it before the first request.
-    pub fn restore_counts(&self, file: &Path) -> Option<Micros> {
-        let now = self.now();
-        saved::restore(&self.0.counters, file, now, self.moment(now))
-    }
-
-    fn moment(&self, now: Now) -> Moment {
-        if self.0.clock.is_manual() { Moment::by_wall_clock(now) } else { Moment::by_system(now) }
+        self.0.stores.iter().for_each(|stores| stores.refusals.clear(&chosen));
     }
 
     /// Frees a part of the expired counters. Decisions do this by themselves, unless a timer calls it every

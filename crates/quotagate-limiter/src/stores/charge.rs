@@ -6,8 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use quotagate_core::{Algorithm, Backend, Claim, Counters, Mode, Now, Plan, Policy};
 use smallvec::{SmallVec, smallvec};
 
+use super::Stores;
 use super::job::{Outcome, Purpose};
-use super::{AllSent, Stores};
+use super::send::{AllSent, Errand, Permits};
+use super::timeouts::before;
 use crate::receipt::is_open;
 
 /// What the stores said, in the order of a plan's claims.
@@ -19,20 +21,28 @@ pub(crate) struct Charged {
     pub(crate) booked: Option<Plan>,
 }
 
-/// A plan that memory has charged. If its caller hangs up while a store is asked, its slots go back.
+/// A plan that memory has charged, while the stores are asked.
 struct Passage<'a> {
+    stores: &'a Stores,
     counters: &'a Counters,
     policy: &'a Arc<Policy>,
     plan: &'a mut Plan,
     now: Now,
     is_waiting: bool,
+    permits: Permits,
 }
 
+/// If the caller hangs up now, the request is never sent, so its slots and long-term charges go back.
 impl Drop for Passage<'_> {
     fn drop(&mut self) {
         if self.is_waiting {
-            self.counters
-                .refund(self.policy, self.plan, self.now, |claim| self.policy.budget_of(claim).holds_slot());
+            let Self { stores, counters, policy, plan, now, .. } = self;
+            let is_stored =
+                |claim: &Claim| stores.has_share(policy.budget_of(claim)) && needs_admission(claim.mode);
+            counters.note_refunds(policy, plan, *now, is_stored);
+            counters
+                .refund(policy, plan, *now, |claim| policy.budget_of(claim).holds_slot() || is_stored(claim));
+            stores.add_to_backlog(policy, plan, is_stored);
         }
     }
 }
@@ -45,9 +55,15 @@ impl Stores {
         plan: &mut Plan,
         now: Now,
     ) -> Charged {
+        let deadline = self.context.timeouts.deadline();
+        let permits = match self.try_permits(policy, plan) {
+            Ok(permits) => permits,
+            Err(_) => Box::pin(before(deadline, self.permits(policy, plan))).await.unwrap_or_default(),
+        };
         let recalled = self.recall(policy, plan, now);
-        let mut passage = Passage { counters, policy, plan, now, is_waiting: true };
+        let mut passage = Passage { stores: self, counters, policy, plan, now, is_waiting: true, permits };
         passage.charge_memory(&recalled);
+        counters.note_limits(policy, passage.plan, now);
         let plan = &*passage.plan;
 
         // A refusal by memory is put to the stores too, since only they know the whole wait, and
@@ -76,32 +92,29 @@ impl Stores {
         let is_asked =
             |at, claim: &Claim| !is_settled || claim.granted > 0 || asks_again && is_unheard(at, claim);
 
-        let deadline = self.deadline();
         let mut answers: Answers = smallvec![None; plan.claims.len()];
-        let (mut has_failed, mut unsent) = (false, SmallVec::<[usize; 4]>::new());
-        for mut sent in self.send_as(policy, plan, (Purpose::Ask, refused), is_asked, limit_to_memory) {
+        let mut has_failed = false;
+        let mut may_have_run = false;
+        let errand = Errand { purpose: Purpose::Ask, refused, permits: &passage.permits };
+        for (positions, mut sent) in self.send_as(policy, plan, errand, is_asked, limit_to_memory) {
             match sent.answer(deadline).await {
-                Ok(claims) => {
-                    sent.positions.iter().zip(claims).for_each(|(&at, claim)| answers[at] = Some(claim))
-                }
+                Ok(claims) => positions.iter().zip(claims).for_each(|(&at, claim)| answers[at] = Some(claim)),
                 Err(outcome) => {
                     has_failed = true;
-                    self.count_fallback(policy, &plan.claims[sent.positions[0]]);
-                    unsent.extend(sent.positions.into_iter().filter(|_| outcome == Outcome::NotRun));
+                    may_have_run |= outcome == Outcome::Unknown;
+                    self.count_fallback(policy, &plan.claims[positions[0]]);
                 }
             }
         }
 
         let admitted = !refused && !answers.iter().flatten().any(is_refusal);
-        passage.give_back(&answers, admitted);
+        passage.give_back(&answers, admitted, may_have_run);
         let booked = if admitted { booking(policy, passage.plan, &answers) } else { None };
         if !admitted {
-            let given_back = self.give_back(&passage, &mut answers);
-            for mut sent in given_back {
+            for (_, mut sent) in self.give_back(&passage, &mut answers) {
                 let _ = sent.answer(deadline).await;
             }
         }
-        self.catch_up(policy, passage.plan, &unsent);
         passage.merge(&answers, &recalled);
         passage.is_waiting = false;
         let backend =
@@ -125,7 +138,7 @@ impl Stores {
 
     /// After a refusal: undoes what other groups granted, and remembers how the counters stand.
     fn give_back(&self, passage: &Passage, answers: &mut Answers) -> AllSent {
-        let Passage { policy, plan, now, .. } = passage;
+        let Passage { policy, plan, now, permits, .. } = passage;
         let mut refund = (*plan).clone();
         for (undone, answer) in refund.claims.iter_mut().zip(answers) {
             let (mode, subject) = (std::mem::replace(&mut undone.mode, Mode::Peek), plan.subject(undone));
@@ -139,27 +152,13 @@ impl Stores {
                 self.refusals.remember(policy.budget_of(answer), subject, *answer, now.steady);
             }
         }
-        self.send(policy, &refund, (Purpose::Settle, false), |_, claim| claim.granted > 0)
-    }
-
-    /// Durable charges that an outage kept from the database follow when it is back. Those that may
-    /// yet be refunded do not, since the refund could not name them.
-    fn catch_up(&self, policy: &Arc<Policy>, plan: &Plan, unsent: &[usize]) {
-        if !unsent.is_empty() {
-            let is_owed = |at, claim: &Claim| {
-                let budget = policy.budget_of(claim);
-                unsent.contains(&at) && budget.durable && !is_open(budget, claim) && claim.cost > 0
-            };
-            let mut owed = plan.clone();
-            for claim in &mut owed.claims {
-                (claim.cost, claim.mode) = (std::mem::take(&mut claim.granted), Mode::Overdraw);
-            }
-            self.send(policy, &owed, (Purpose::Settle, false), is_owed);
-        }
+        let errand = Errand { purpose: Purpose::Settle, refused: false, permits };
+        self.send(policy, &refund, errand, |_, claim| claim.granted > 0)
     }
 
     fn count_fallback(&self, policy: &Policy, claim: &Claim) {
-        self.home(policy.budget_of(claim)).inspect(|link| _ = link.health.fallbacks.fetch_add(1, Relaxed));
+        self.home(policy.budget_of(claim))
+            .inspect(|link| _ = link.state.health.fallbacks.fetch_add(1, Relaxed));
     }
 
     /// Where a request was counted, given that no store failed it. One that memory settled asked none.
@@ -169,7 +168,7 @@ impl Stores {
         if is_settled && plan.claims.iter().any(is_away) {
             return Backend::Fallback;
         }
-        plan.claims.iter().filter_map(home).map(|link| link.health.backend).max().unwrap_or_default()
+        plan.claims.iter().filter_map(home).map(|link| link.state.health.backend).max().unwrap_or_default()
     }
 }
 
@@ -201,8 +200,8 @@ impl Passage<'_> {
         self.counters.charge_part(self.policy, self.plan, self.now, true);
     }
 
-    /// Gives back to memory what the stores did not grant.
-    fn give_back(&mut self, answers: &Answers, admitted: bool) {
+    /// Gives back to memory what the stores did not grant. One that did not answer `may_have_run` its job.
+    fn give_back(&mut self, answers: &Answers, admitted: bool, may_have_run: bool) {
         let excess = |claim: &Claim, answer: &Option<Claim>| match answer {
             _ if !admitted && needs_admission(claim.mode) => claim.granted,
             Some(answer) => claim.granted.saturating_sub(answer.granted),
@@ -217,12 +216,28 @@ impl Passage<'_> {
             claim.granted -= undone.granted;
             claim.used = claim.used.saturating_sub(undone.granted);
         }
+        let is_stored = |claim: &Claim| {
+            let is_granted = |answer: &Claim| answer.budget == claim.budget && answer.granted > 0;
+            self.stores.has_share(self.policy.budget_of(claim))
+                && (may_have_run || !admitted && answers.iter().flatten().any(is_granted))
+        };
+        self.counters.note_refunds(self.policy, &refund, self.now, is_stored);
         self.counters.refund(self.policy, &mut refund, self.now, |_| true);
+        // Without a permit, a write-back may have taken the charge to the store meanwhile.
+        if self.permits.iter().all(Option::is_none) {
+            self.stores.add_to_backlog(self.policy, &refund, |_| true);
+        }
     }
 
     /// Leaves in each claim the stricter of memory's figures and the store's.
     fn merge(&mut self, answers: &Answers, recalled: &Answers) {
         let mut ends_sooner = false;
+        for (claim, answer) in self.plan.claims.iter().zip(answers) {
+            // The store has evicted or dropped a counter that this node has charged.
+            if answer.is_some_and(|theirs| theirs.used == theirs.granted) && claim.used > claim.granted {
+                self.stores.add_to_backlog(self.policy, self.plan, |other| std::ptr::eq(other, claim));
+            }
+        }
         for ((claim, answer), recalled) in self.plan.claims.iter_mut().zip(answers).zip(recalled) {
             claim.store_stamp = answer.filter(|answer| answer.granted > 0).map_or(0, |answer| answer.stamp);
             let Some(theirs) = answer.or(*recalled) else { continue };

@@ -1,6 +1,7 @@
-//! Whether a store serves, for the log and the metrics.
+//! Whether a store serves, and how far away it is.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use quotagate_core::Backend;
@@ -25,6 +26,8 @@ pub(super) struct Health {
     pub(super) outage_began: Notify,
     pub(super) calls: AtomicU64,
     pub(super) fallbacks: AtomicU64,
+    /// A moving average in microseconds, or 0 before the first is measured.
+    round_trip: AtomicU64,
 }
 
 impl Health {
@@ -38,7 +41,20 @@ impl Health {
             outage_began: Notify::new(),
             calls: 0.into(),
             fallbacks: 0.into(),
+            round_trip: 0.into(),
         }
+    }
+
+    pub(super) fn round_trip(&self) -> Duration {
+        Duration::from_micros(self.round_trip.load(Relaxed))
+    }
+
+    pub(super) fn set_round_trip(&self, time: Duration) {
+        self.round_trip.store((time.as_micros() as u64).max(1), Relaxed);
+    }
+
+    pub(super) fn note_round_trip(&self, time: Duration) {
+        self.set_round_trip((self.round_trip() * 7 + time) / 8);
     }
 
     pub(super) fn is_up(&self) -> bool {

@@ -1,38 +1,48 @@
-//! A queue of jobs, and the task that carries them to a store and finds the way back after an outage.
+//! A queue of jobs for one connection, and whether the store responds on it.
 
-use std::collections::VecDeque;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use futures_util::stream::FuturesUnordered;
-use quotagate_core::{Plan, Policy};
+use quotagate_core::Claim;
 use tokio::sync::{Notify, mpsc, oneshot};
-use tokio::time::{Instant, interval_at, sleep, timeout};
+use tokio::time::{Instant, MissedTickBehavior, interval_at};
 
 use super::Context;
-use super::health::Health;
+use super::carrier::Carrier;
 use super::job::{Job, Outcome, Purpose};
-use super::store::{Fault, Store};
+use super::link::LinkState;
+use super::store::{Fault, Responses, Store};
+use super::timeouts::{TOO_SLOW, before};
 use crate::warn_rarely;
 
-/// Jobs that may wait for one lane, as refunds do through an outage.
-const QUEUE: usize = 20_000;
-/// Jobs that are worth a call of their own.
-const CROWD: usize = 32;
-const PROBE_WHEN_IDLE: Duration = Duration::from_secs(1);
-const PROBE_WHEN_DOWN: Duration = Duration::from_millis(250);
-pub(super) const TOO_SLOW: &str = "it did not answer in time";
+/// Jobs that may wait for one lane, as refunds of short windows do through an outage.
+pub(super) const QUEUE: usize = 20_000;
+/// Silence is counted in steps, so that time in which this thread did not run is not the store's fault.
+const SILENCE_STEP: Duration = Duration::from_millis(5);
 
 pub(super) struct Lane {
     queue: mpsc::Sender<Box<Job>>,
-    part: usize,
+    pub(super) part: usize,
     is_up: AtomicBool,
-    failed: Notify,
-    health: Arc<Health>,
-    context: Arc<Context>,
+    pub(super) failed: Notify,
+    /// The jobs that are queued or under way, and that someone may be waiting for.
+    waiting: AtomicUsize,
+    has_work: Notify,
+    pub(super) responses: Responses,
+    pub(super) link: Arc<LinkState>,
+    pub(super) context: Arc<Context>,
+}
+
+/// Counts a job as waiting for its lane.
+pub(super) struct Waiting(Arc<Lane>);
+
+/// A job on its way to a store.
+pub(super) struct Sent {
+    lane: Arc<Lane>,
+    answer: Option<oneshot::Receiver<Job>>,
+    responses_before: u64,
 }
 
 impl Lane {
@@ -40,18 +50,28 @@ impl Lane {
     pub(super) fn start<S: Store>(
         store: Arc<S>,
         part: usize,
-        health: Arc<Health>,
+        link: Arc<LinkState>,
         context: Arc<Context>,
     ) -> (Arc<Self>, oneshot::Receiver<()>) {
-        let ((queue, jobs), (trying, tried)) = (mpsc::channel(QUEUE), oneshot::channel());
+        let (queue, jobs) = mpsc::channel(QUEUE);
+        let (trying, tried) = oneshot::channel();
         let ended = context.ended.clone();
-        let lane = Arc::new(Self { queue, part, is_up: true.into(), failed: Notify::new(), health, context });
-        if !lane.health.is_part_up(part) {
+        let lane = Arc::new(Self {
+            queue,
+            part,
+            is_up: true.into(),
+            failed: Notify::new(),
+            waiting: 0.into(),
+            has_work: Notify::new(),
+            responses: Responses::default(),
+            link,
+            context,
+        });
+        if !lane.link.health.is_part_up(part) {
             lane.fail(&"another connection has failed".into());
         }
-        let carrier =
-            Carrier { store, lane: Arc::clone(&lane), jobs, again: VecDeque::new(), trying: Some(trying) };
-        tokio::spawn(ended.run_until_cancelled_owned(carrier.run()));
+        tokio::spawn(ended.clone().run_until_cancelled_owned(Arc::clone(&lane).watch_for_silence()));
+        tokio::spawn(ended.run_until_cancelled_owned(Carrier::new(store, &lane, jobs, trying).run()));
         (lane, tried)
     }
 
@@ -67,200 +87,122 @@ impl Lane {
     /// From now on no request waits for this lane, until a probe succeeds.
     pub(super) fn fail(&self, cause: &Fault) {
         if self.is_up.swap(false, Relaxed) {
-            self.health.lane_failed(self.part, cause);
-            self.failed.notify_one();
+            self.link.health.lane_failed(self.part, cause);
+            self.failed.notify_waiters();
         }
     }
 
-    /// Queues a job, and returns where its answer will come, unless it is not worth waiting for.
-    pub(super) fn send(
-        self: &Arc<Self>,
-        policy: &Arc<Policy>,
-        plan: Plan,
-        purpose: Purpose,
-        refused: bool,
-    ) -> Option<oneshot::Receiver<Job>> {
-        let (is_up, settles) = (self.is_up(), purpose == Purpose::Settle);
-        if !is_up && !settles {
-            return None;
-        }
-        let lifetime = match purpose {
-            Purpose::Ask => self.context.patience,
-            Purpose::Settle => {
-                let windows = plan.claims.iter().map(|claim| policy.budget_of(claim).window.unsigned_abs());
-                Duration::from_micros(windows.max().unwrap_or(0))
-            }
-        };
-        let (reply, answer) = oneshot::channel();
-        let job = Job {
-            policy: Arc::clone(policy),
-            plan,
-            refused,
-            purpose,
-            outcome: Outcome::NotRun,
-            expires: Instant::now() + lifetime,
-            lane: Arc::clone(self),
-            reply: Some(reply),
-            _pending: settles.then(|| self.context.pending.token()),
-        };
-        if let Err(mpsc::error::TrySendError::Full(_)) = self.queue.try_send(Box::new(job)) {
-            warn_rarely!(store = %self.health.backend.name(), "too much waits for the store: further refunds and late charges stay in memory");
-        }
-        is_up.then_some(answer)
+    pub(super) fn recover(&self) {
+        self.is_up.store(true, Relaxed);
+        self.link.health.lane_recovered(self.part);
+        self.has_work.notify_one();
     }
-}
 
-struct Carrier<S> {
-    store: Arc<S>,
-    lane: Arc<Lane>,
-    jobs: mpsc::Receiver<Box<Job>>,
-    /// Settlements that the store turned away.
-    again: VecDeque<Job>,
-    trying: Option<oneshot::Sender<()>>,
-}
+    /// Takes a lane whose task has ended out of the store's health.
+    pub(super) fn end(&self) {
+        if !self.is_up.swap(false, Relaxed) {
+            self.link.health.lane_ended_down(self.part);
+        }
+        self.failed.notify_waiters();
+    }
 
-impl<S: Store> Carrier<S> {
-    async fn run(mut self) {
+    /// Queues a job on its lane. What cannot be sent now is left to a write-back, if it has a share.
+    pub(super) fn send(mut job: Job) -> Sent {
+        let lane = Arc::clone(&job.lane);
+        let mut sent = Sent { lane: Arc::clone(&lane), answer: None, responses_before: 0 };
+        let is_up = lane.is_up();
+        let may_change_shares = job.permit.is_some() || !job.shares.is_empty();
+        // Memory knows nothing of the other nodes' units that a refund of the newest ones takes.
+        let is_left = |job: &Job, claim: &Claim| {
+            job.changes_share(claim) && !(may_change_shares && (is_up || claim.stamp == Claim::NEWEST))
+        };
+        if job.purpose == Purpose::Settle {
+            job.add_to_backlog(|claim| is_left(&job, claim));
+            job.plan.claims = job.plan.claims.iter().filter(|claim| !is_left(&job, claim)).copied().collect();
+            let windows =
+                job.plan.claims.iter().map(|claim| job.policy.budget_of(claim).window.unsigned_abs());
+            let Some(longest) = windows.max() else { return sent };
+            job.expires = Some(Instant::now() + Duration::from_micros(longest));
+            job.pending = Some(lane.context.pending.token());
+        } else if !is_up || !may_change_shares && job.plan.claims.iter().any(|claim| is_left(&job, claim)) {
+            return sent;
+        }
+        if is_up {
+            let (reply, answer) = oneshot::channel();
+            job.reply = Some(reply);
+            job.waiting = Some(Waiting::new(lane));
+            sent.answer = Some(answer);
+            sent.responses_before = sent.lane.responses.count();
+        }
+        if let Err(mpsc::error::TrySendError::Full(_)) = sent.lane.queue.try_send(Box::new(job)) {
+            let store = sent.lane.link.health.backend.name();
+            warn_rarely!(%store, "too much waits for the store: counting the rest in memory");
+        }
+        sent
+    }
+
+    /// Fails the lane when jobs wait and the store has not responded for its deadline.
+    async fn watch_for_silence(self: Arc<Self>) {
         loop {
-            if let Err(fault) = self.use_a_connection().await {
-                self.lane.fail(&fault);
-                self.lane.health.lane_still_down(fault);
-                self.trying = None;
-                sleep(PROBE_WHEN_DOWN).await;
-            }
-        }
-    }
-
-    /// Returns when the connection has failed, or leads to the wrong server.
-    async fn use_a_connection(&mut self) -> Result<(), Fault> {
-        let (store, context) = (Arc::clone(&self.store), Arc::clone(&self.lane.context));
-        let connection = within(context.patience, store.connect(self.lane.part)).await?;
-        if S::IS_WATCHED {
-            within(context.patience, store.probe(&connection)).await?;
-        }
-        self.trying = None;
-        while store.is_current(&connection) {
-            if self.lane.is_up() {
-                self.serve(&connection).await?;
-                continue;
-            }
-            // A store that is slower than the deadline would only make requests wait again.
-            let started = Instant::now();
-            within(context.patience, store.probe(&connection)).await?;
-            if started.elapsed() > context.timeout {
-                sleep(PROBE_WHEN_DOWN).await;
-                continue;
-            }
-            // What the outage left behind goes first, until one call has room for all that waits.
-            loop {
-                let batch = self.batch(None);
-                let is_last = batch.len() < S::JOBS_PER_CALL;
-                let called = call(&*store, &self.lane, &connection, batch).await;
-                self.finish(called)?;
-                if is_last {
-                    break;
+            self.has_work.notified().await;
+            let mut steps = interval_at(Instant::now() + SILENCE_STEP, SILENCE_STEP);
+            steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            let mut responses = self.responses.count();
+            let mut silence = Duration::ZERO;
+            while self.is_up() && self.waiting.load(Relaxed) > 0 {
+                if silence >= self.context.timeouts.silence(self.link.health.round_trip()) {
+                    self.fail(&TOO_SLOW.into());
                 }
+                steps.tick().await;
+                let before = std::mem::replace(&mut responses, self.responses.count());
+                silence = if responses == before { silence + SILENCE_STEP } else { Duration::ZERO };
             }
-            self.lane.is_up.store(true, Relaxed);
-            self.lane.health.lane_recovered(self.lane.part);
         }
-        Ok(())
     }
+}
 
-    /// Carries jobs until the lane is down or the connection is no longer the right one.
-    async fn serve(&mut self, connection: &S::Connection) -> Result<(), Fault> {
-        let (store, lane) = (Arc::clone(&self.store), Arc::clone(&self.lane));
-        let mut calls = FuturesUnordered::new();
-        let mut ticks = interval_at(Instant::now() + PROBE_WHEN_IDLE, PROBE_WHEN_IDLE);
-        ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
-        let (mut is_idle, mut result) = (true, Ok(()));
-        let mut outage = pin!(lane.health.outage_began.notified());
-        while result.is_ok() && lane.is_up() && store.is_current(connection) {
+impl Waiting {
+    fn new(lane: Arc<Lane>) -> Self {
+        if lane.waiting.fetch_add(1, Relaxed) == 0 {
+            // The silence starts now.
+            lane.responses.add();
+            lane.has_work.notify_one();
+        }
+        Self(lane)
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.waiting.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Sent {
+    /// The claims as the store left them, or else what is known of the job's fate. It waits until the lane
+    /// fails, or until `deadline`.
+    pub(super) async fn answer(&mut self, deadline: Option<Instant>) -> Result<Vec<Claim>, Outcome> {
+        let answer = self.answer.take().ok_or(Outcome::NotRun)?;
+        let failed = pin!(self.lane.failed.notified());
+        let answered = async {
             tokio::select! {
                 biased;
-                Some(called) = calls.next() => result = self.finish(called),
-                Some(job) = self.jobs.recv(), if calls.len() < S::CALLS_AT_ONCE => {
-                    is_idle = false;
-                    self.gather().await;
-                    calls.push(call(&*store, &lane, connection, self.batch(Some(*job))));
+                job = answer => job.ok(),
+                () = async { if self.lane.is_up() { failed.await } } => None,
+            }
+        };
+        match before(deadline, answered).await {
+            Some(Some(mut job)) if job.outcome == Outcome::Done => Ok(std::mem::take(&mut job.plan.claims)),
+            Some(Some(job)) => Err(job.outcome),
+            Some(None) => Err(Outcome::Unknown),
+            None => {
+                // A store that has responded meanwhile is up, unless every request would wait this long.
+                let is_silent = self.lane.responses.count() == self.responses_before;
+                if is_silent || !self.lane.context.timeouts.allows(self.lane.link.health.round_trip()) {
+                    self.lane.fail(&TOO_SLOW.into());
                 }
-                () = lane.failed.notified() => {}
-                () = &mut outage, if S::IS_WATCHED && calls.is_empty() => {
-                    outage.set(lane.health.outage_began.notified());
-                    result = within(lane.context.patience, store.probe(connection)).await;
-                }
-                _ = ticks.tick(), if S::IS_WATCHED && calls.is_empty() => {
-                    if std::mem::replace(&mut is_idle, true) {
-                        result = within(lane.context.patience, store.probe(connection)).await;
-                    }
-                }
+                Err(Outcome::Unknown)
             }
         }
-        if let Err(fault) = &result {
-            lane.fail(fault);
-        }
-        while let Some(called) = calls.next().await {
-            result = result.and(self.finish(called));
-        }
-        result
     }
-
-    /// Much of a call's cost is the same for any number of jobs. While jobs come in crowds, this lets the
-    /// requests that have already reached the worker join the call. It never waits for one.
-    async fn gather(&mut self) {
-        let mut seen = 0;
-        while (seen + 1..CROWD).contains(&self.jobs.len()) {
-            seen = self.jobs.len();
-            tokio::task::yield_now().await;
-        }
-    }
-
-    /// The jobs that are waiting already.
-    fn batch(&mut self, first: Option<Job>) -> Vec<Job> {
-        let now = Instant::now();
-        let mut batch = Vec::with_capacity(S::JOBS_PER_CALL.min(self.jobs.len() + 1));
-        let waiting =
-            std::iter::from_fn(|| self.again.pop_front().or_else(|| Some(*self.jobs.try_recv().ok()?)));
-        batch.extend(first.into_iter().chain(waiting).filter(|job| job.expires > now).take(S::JOBS_PER_CALL));
-        batch
-    }
-
-    fn finish(&mut self, (jobs, result): Called) -> Result<(), Fault> {
-        for mut job in jobs {
-            if (job.purpose, job.outcome) == (Purpose::Settle, Outcome::NotRun) {
-                job.reply = None;
-                self.again.push_back(job);
-            } else {
-                job.answer();
-            }
-        }
-        result
-    }
-}
-
-impl<S> Drop for Carrier<S> {
-    fn drop(&mut self) {
-        if !self.lane.is_up.swap(false, Relaxed) {
-            self.lane.health.lane_ended_down(self.lane.part);
-        }
-    }
-}
-
-type Called = (Vec<Job>, Result<(), Fault>);
-
-async fn call<S: Store>(store: &S, lane: &Lane, connection: &S::Connection, mut jobs: Vec<Job>) -> Called {
-    if jobs.is_empty() {
-        return (jobs, Ok(()));
-    }
-    lane.health.calls.fetch_add(1, Relaxed);
-    jobs.iter_mut().for_each(|job| job.outcome = Outcome::Unknown);
-    let result = within(lane.context.patience, store.run(connection, &mut jobs)).await;
-    (jobs, result)
-}
-
-pub(super) async fn within<T>(
-    limit: Duration,
-    work: impl Future<Output = Result<T, Fault>>,
-) -> Result<T, Fault> {
-    timeout(limit, work).await.map_err(|_| TOO_SLOW)?
 }

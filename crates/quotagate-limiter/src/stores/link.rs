@@ -1,8 +1,9 @@
 //! A store, and the lanes that lead to it: one to each of its parts.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::AtomicI64;
 
+use arc_swap::ArcSwap;
 use futures_util::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
 use thread_local::ThreadLocal;
@@ -10,17 +11,19 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use super::Context;
+use super::backlog::Backlog;
 use super::health::Health;
 use super::lane::Lane;
-use super::store::{Fault, Store};
-
-const CLEAR_AGAIN: Duration = Duration::from_secs(1);
+use super::pause::Pause;
+use super::resets::Reset;
+use super::store::{CheckIn, CheckedIn, Fault, Nodes, Store};
+use super::timeouts::within;
 
 /// By part.
 type Lanes = Mutex<Vec<Option<Arc<Lane>>>>;
 
 pub(super) struct Link {
-    pub(super) health: Arc<Health>,
+    pub(super) state: Arc<LinkState>,
     pub(super) splits_subjects: bool,
     store: Arc<dyn AnyStore>,
     /// On the runtime that opened the link.
@@ -30,12 +33,24 @@ pub(super) struct Link {
     context: Arc<Context>,
 }
 
+/// What a link's lanes share.
+pub(super) struct LinkState {
+    pub(super) health: Health,
+    pub(super) backlog: Backlog,
+    pub(super) pause: Pause,
+    pub(super) nodes: ArcSwap<Nodes>,
+    /// The Unix time in milliseconds until which shares were last written back.
+    pub(super) written_back: AtomicI64,
+}
+
 /// What a link needs of a store, whatever its type.
 trait AnyStore: Send + Sync {
     fn parts(&self) -> usize;
     fn part_of(&self, subject: &[u8]) -> usize;
     fn start_lane(self: Arc<Self>, part: usize, link: &Link) -> (Arc<Lane>, oneshot::Receiver<()>);
-    fn clear<'a>(&'a self, part: usize, prefix: &'a [u8]) -> BoxFuture<'a, Result<(), Fault>>;
+    fn clear<'a>(&'a self, part: usize, prefix: &'a [u8]) -> BoxFuture<'a, Result<u64, Fault>>;
+    fn log_reset<'a>(&'a self, reset: &'a Reset) -> BoxFuture<'a, Result<(), Fault>>;
+    fn check_in(&self, request: CheckIn) -> BoxFuture<'_, Result<CheckedIn, Fault>>;
 }
 
 impl<S: Store> AnyStore for S {
@@ -48,23 +63,38 @@ impl<S: Store> AnyStore for S {
     }
 
     fn start_lane(self: Arc<Self>, part: usize, link: &Link) -> (Arc<Lane>, oneshot::Receiver<()>) {
-        Lane::start(self, part, Arc::clone(&link.health), Arc::clone(&link.context))
+        Lane::start(self, part, Arc::clone(&link.state), Arc::clone(&link.context))
     }
 
-    fn clear<'a>(&'a self, part: usize, prefix: &'a [u8]) -> BoxFuture<'a, Result<(), Fault>> {
+    fn clear<'a>(&'a self, part: usize, prefix: &'a [u8]) -> BoxFuture<'a, Result<u64, Fault>> {
         Box::pin(Store::clear(self, part, prefix))
+    }
+
+    fn log_reset<'a>(&'a self, reset: &'a Reset) -> BoxFuture<'a, Result<(), Fault>> {
+        Box::pin(Store::log_reset(self, reset))
+    }
+
+    fn check_in(&self, request: CheckIn) -> BoxFuture<'_, Result<CheckedIn, Fault>> {
+        Box::pin(Store::check_in(self, request))
     }
 }
 
 impl Link {
     /// Returns when each part of the store has answered, or has been found to be away.
     pub(super) async fn open<S: Store>(store: Arc<S>, context: &Arc<Context>) -> Self {
+        let state = LinkState {
+            health: Health::new(S::BACKEND),
+            backlog: Backlog::default(),
+            pause: Pause::default(),
+            nodes: ArcSwap::default(),
+            written_back: i64::MIN.into(),
+        };
         let mut link = Self {
-            health: Arc::new(Health::new(S::BACKEND)),
+            state: Arc::new(state),
             splits_subjects: store.splits_subjects(),
             store,
             first_lanes: Vec::new(),
-            own_lanes: S::IS_WATCHED.then(ThreadLocal::new),
+            own_lanes: S::IS_PER_THREAD.then(ThreadLocal::new),
             context: Arc::clone(context),
         };
         let start = |part| Arc::clone(&link.store).start_lane(part, &link);
@@ -77,6 +107,10 @@ impl Link {
         link
     }
 
+    pub(super) fn name(&self) -> &'static str {
+        self.state.health.backend.name()
+    }
+
     fn part_of(&self, subject: &[u8]) -> usize {
         if self.splits_subjects { self.store.part_of(subject) } else { 0 }
     }
@@ -84,7 +118,7 @@ impl Link {
     /// Whether a subject is counted in the store, as far as any thread knows.
     #[inline]
     pub(super) fn is_up(&self, subject: &[u8]) -> bool {
-        self.health.is_up() || self.health.is_part_up(self.part_of(subject))
+        self.state.health.is_up() || self.state.health.is_part_up(self.part_of(subject))
     }
 
     /// This thread's lane for a subject.
@@ -105,29 +139,24 @@ impl Link {
         Arc::clone(lanes[part].insert(Arc::clone(&self.store).start_lane(part, self).0))
     }
 
-    /// Returns after the first try. A part for which that fails is cleared when it is back, and the others
-    /// only once.
-    pub(super) async fn clear(&self, prefix: &[u8]) {
-        let known = self.store.parts();
-        let clear = |part| {
-            let (store, prefix, name) =
-                (Arc::clone(&self.store), prefix.to_vec(), self.health.backend.name());
-            let (trying, tried) = oneshot::channel::<()>();
-            tokio::spawn(self.context.ended.clone().run_until_cancelled_owned(async move {
-                let Err(cause) = store.clear(part, &prefix).await else { return };
-                tracing::warn!(store = %name, %cause, "counts will be reset there when the store is back");
-                drop(trying);
-                // A cluster that has never answered has more parts than are known.
-                for part in std::iter::once(part)
-                    .chain((known..).take_while(|&more| known == 1 && more < store.parts()))
-                {
-                    while store.clear(part, &prefix).await.is_err() {
-                        tokio::time::sleep(CLEAR_AGAIN).await;
-                    }
-                }
-            }));
-            tried
-        };
-        join_all((0..known).map(clear)).await;
+    /// Clears the parts that are not `cleared` yet, adds them to that list, and logs the reset once all are.
+    /// Returns how many counters went.
+    pub(super) async fn reset(
+        &self,
+        reset: &Reset,
+        prefix: &[u8],
+        cleared: &mut Vec<usize>,
+    ) -> Result<u64, Fault> {
+        let parts: Vec<_> = (0..self.store.parts()).filter(|part| !cleared.contains(part)).collect();
+        let results = join_all(parts.iter().map(|&part| self.store.clear(part, prefix))).await;
+        cleared.extend(parts.iter().zip(&results).filter(|(_, result)| result.is_ok()).map(|(part, _)| part));
+        let counters = results.into_iter().sum::<Result<u64, _>>()?;
+        within(2 * self.context.timeouts.call, self.store.log_reset(reset)).await?;
+        cleared.clear();
+        Ok(counters)
+    }
+
+    pub(super) async fn check_in(&self, request: CheckIn) -> Result<CheckedIn, Fault> {
+        within(2 * self.context.timeouts.call, self.store.check_in(request)).await
     }
 }

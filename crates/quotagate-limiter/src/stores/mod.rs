@@ -1,8 +1,13 @@
 //! Counting outside this process: Redis, and the database for durable budgets.
 //!
 //! Memory is always the first gate and a store the second, so falling back is only skipping the second.
+//! Memory then holds exactly what this node has admitted. For long-term budgets, a store keeps that share
+//! beside the total, and a node that finds the store behind writes its share back.
 
+mod backlog;
 mod booking;
+mod carrier;
+mod catch_up;
 mod charge;
 #[cfg(all(fuzzing, feature = "redis"))]
 pub mod fuzzing;
@@ -10,36 +15,42 @@ mod health;
 mod job;
 mod lane;
 mod link;
+mod node;
+mod pause;
 #[cfg(feature = "redis")]
 mod redis;
 mod refusals;
+mod resets;
+mod send;
 #[cfg(feature = "sql")]
 mod sql;
 mod store;
 #[cfg(test)]
 mod tests;
+mod timeouts;
+mod write_back;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use quotagate_core::{Budget, Claim, Plan, Policy};
-use smallvec::SmallVec;
-use tokio::sync::oneshot;
-use tokio::time::{Instant, timeout, timeout_at};
+use quotagate_core::{Budget, Plan, Policy};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use self::booking::Booking;
-use self::job::{Job, Outcome, Purpose};
-use self::lane::{Lane, TOO_SLOW};
 use self::link::Link;
+use self::node::Node;
+pub(crate) use self::node::NodeState;
 #[cfg(feature = "redis")]
 pub use self::redis::{BadRedisSettings, RedisSettings};
 use self::refusals::Refusals;
+use self::timeouts::Timeouts;
+use crate::Limiter;
 use crate::limiter::StoreHealth;
 
 /// Which stores a limiter counts in besides its memory.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct StoreSettings {
     /// Where nodes share their counts.
     #[cfg(feature = "redis")]
@@ -47,28 +58,15 @@ pub struct StoreSettings {
     /// Where durable budgets count.
     #[cfg(feature = "sql")]
     pub database: Option<quotagate_db::Database>,
-    /// The longest that a request waits for them.
-    pub timeout: Duration,
-}
-
-impl Default for StoreSettings {
-    fn default() -> Self {
-        Self {
-            #[cfg(feature = "redis")]
-            redis: None,
-            #[cfg(feature = "sql")]
-            database: None,
-            timeout: Duration::from_millis(100),
-        }
-    }
+    /// The longest that a request waits for them. Without it, a request waits as long as a store keeps
+    /// responding. One that is silent for five of its round trips, from 100 ms to 1 s, is down.
+    pub timeout: Option<Duration>,
 }
 
 /// What all lanes of a limiter share.
 struct Context {
-    timeout: Duration,
-    /// How long a connection is given before it is replaced.
-    patience: Duration,
-    /// Settlements and leases that a clean stop waits for.
+    timeouts: Timeouts,
+    /// Settlements, leases and write-backs that a clean stop waits for.
     pending: TaskTracker,
     closing: CancellationToken,
     ended: CancellationToken,
@@ -79,38 +77,39 @@ pub(crate) struct Stores {
     durable: Option<Link>,
     #[cfg(feature = "redis")]
     redis: Option<Arc<redis::Redis>>,
-    refusals: Refusals,
+    pub(crate) refusals: Refusals,
+    pub(crate) node: Node,
+    /// Held while resets are applied to a store.
+    resetting: tokio::sync::Mutex<()>,
     context: Arc<Context>,
 }
 
-/// Some claims of a plan, on their way to a store.
-struct Sent {
-    positions: SmallVec<[usize; 4]>,
-    lane: Arc<Lane>,
-    answer: Option<oneshot::Receiver<Job>>,
-}
-
-type AllSent = SmallVec<[Sent; 2]>;
-
 impl Stores {
-    fn none(timeout: Duration) -> Self {
-        let (pending, closing, ended) = Default::default();
-        let patience = timeout.max(Duration::from_secs(2));
+    fn none(timeout: Option<Duration>, node: NodeState) -> Self {
+        let context = Context {
+            timeouts: Timeouts::new(timeout),
+            pending: TaskTracker::new(),
+            closing: CancellationToken::new(),
+            ended: CancellationToken::new(),
+        };
         Self {
             shared: None,
             durable: None,
             #[cfg(feature = "redis")]
             redis: None,
             refusals: Refusals::new(),
-            context: Arc::new(Context { timeout, patience, pending, closing, ended }),
+            node: Node::new(node),
+            resetting: tokio::sync::Mutex::default(),
+            context: Arc::new(context),
         }
     }
 
-    pub(crate) async fn open(settings: StoreSettings) -> Self {
-        let mut stores = Self::none(settings.timeout);
+    pub(crate) async fn open(settings: StoreSettings, node: NodeState) -> Self {
+        #[cfg_attr(not(any(feature = "redis", feature = "sql")), allow(unused_mut))]
+        let mut stores = Self::none(settings.timeout, node);
         #[cfg(feature = "redis")]
         if let Some(settings) = settings.redis {
-            let store = Arc::new(redis::Redis::new(settings, stores.context.patience).await);
+            let store = Arc::new(redis::Redis::new(settings, stores.context.timeouts.call).await);
             stores.shared = Some(Link::open(Arc::clone(&store), &stores.context).await);
             stores.redis = Some(store);
         }
@@ -134,106 +133,52 @@ impl Stores {
         if budget.durable && self.durable.is_some() { self.durable.as_ref() } else { self.shared.as_ref() }
     }
 
+    #[inline]
+    fn counts_in(&self, link: &Link, budget: &Budget) -> bool {
+        self.home(budget).is_some_and(|home| std::ptr::eq(home, link))
+    }
+
+    /// Whether a store keeps this node's share of a budget's counters.
+    #[inline]
+    fn has_share(&self, budget: &Budget) -> bool {
+        budget.is_long_term() && self.home(budget).is_some()
+    }
+
+    #[inline]
+    fn shares_in(&self, link: &Link, budget: &Budget) -> bool {
+        budget.is_long_term() && self.counts_in(link, budget)
+    }
+
     fn links(&self) -> impl Iterator<Item = &Link> {
         self.shared.iter().chain(&self.durable)
     }
 
     pub(crate) fn health(&self) -> Vec<StoreHealth> {
-        self.links().map(|link| link.health.report()).collect()
+        self.links().map(|link| link.state.health.report()).collect()
     }
 
-    pub(crate) async fn clear(&self, prefix: &[u8]) {
-        futures_util::future::join_all(self.links().map(|link| link.clear(prefix))).await;
-    }
-
-    /// Forgets the refusals of the subjects that start with `prefix`.
-    pub(crate) fn forget(&self, prefix: &[u8]) {
-        self.refusals.clear(prefix);
-    }
-
-    /// Frees the slots that are still held, and sends what waits, as far as the stores answer.
-    pub(crate) async fn close(&self) {
-        let Context { patience, pending, closing, .. } = &*self.context;
+    /// Frees the slots that are still held, sends what waits as far as the stores answer, and disconnects.
+    pub(crate) async fn close(&self, limiter: &Limiter) {
+        let Context { timeouts, pending, closing, ended } = &*self.context;
         closing.cancel();
         pending.close();
-        if timeout(*patience, pending.wait()).await.is_err() {
-            tracing::warn!(count = pending.len(), "some refunds and late charges did not reach their store");
+        match timeout(timeouts.call, pending.wait()).await {
+            Ok(()) => self.depart(limiter).await,
+            Err(_) => tracing::warn!("some refunds and late charges have not reached their store"),
         }
+        ended.cancel();
     }
 
     #[cfg(feature = "redis")]
-    pub(crate) async fn roll_call(&self, node: &str, lease: Duration) -> Option<Vec<String>> {
-        lane::within(self.context.patience, self.redis.as_ref()?.roll_call(node, lease)).await.ok()
-    }
-
-    /// Sends the chosen claims to their stores, in as few groups as can be charged in one step.
-    fn send(
-        &self,
-        policy: &Arc<Policy>,
-        plan: &Plan,
-        errand: (Purpose, bool),
-        chosen: impl Fn(usize, &Claim) -> bool,
-    ) -> AllSent {
-        self.send_as(policy, plan, errand, chosen, |_| {})
-    }
-
-    /// The same, with a change to each claim that is sent.
-    fn send_as(
-        &self,
-        policy: &Arc<Policy>,
-        plan: &Plan,
-        (purpose, refused): (Purpose, bool),
-        chosen: impl Fn(usize, &Claim) -> bool,
-        change: impl Fn(&mut Claim),
-    ) -> AllSent {
-        let mut sent = AllSent::new();
-        for link in self.links() {
-            let mut positions = SmallVec::<[usize; 4]>::new();
-            for (at, claim) in plan.claims.iter().enumerate() {
-                let is_here = self.home(policy.budget_of(claim)).is_some_and(|home| std::ptr::eq(home, link));
-                if is_here && chosen(at, claim) {
-                    positions.push(at);
-                }
-            }
-            let group =
-                |&position: &usize| link.splits_subjects.then(|| plan.subject(&plan.claims[position]).0);
-            if link.splits_subjects {
-                positions.sort_by_key(group);
-            }
-            for positions in positions.chunk_by(|a, b| group(a) == group(b)) {
-                let (lane, mut part) = (link.lane(group(&positions[0]).unwrap_or_default()), plan.clone());
-                part.claims.clear();
-                part.claims.extend(positions.iter().map(|&position| plan.claims[position]));
-                part.claims.iter_mut().for_each(&change);
-                let answer = lane.send(policy, part, purpose, refused);
-                sent.push(Sent { positions: SmallVec::from_slice(positions), lane, answer });
-            }
-        }
-        sent
-    }
-
-    fn deadline(&self) -> Instant {
-        Instant::now() + self.context.timeout
+    pub(crate) async fn roll_call(&self, node: &str, lease: Duration) -> Result<Vec<String>, String> {
+        let Some(redis) = &self.redis else { return Ok(Vec::new()) };
+        let listed = timeouts::within(2 * self.context.timeouts.call, redis.roll_call(node, lease)).await;
+        listed.map_err(|fault| fault.0)
     }
 }
 
 impl Drop for Stores {
     fn drop(&mut self) {
         self.context.ended.cancel();
-    }
-}
-
-impl Sent {
-    /// The claims as the store left them, or else what is known of the job's fate.
-    async fn answer(&mut self, deadline: Instant) -> Result<Vec<Claim>, Outcome> {
-        match timeout_at(deadline, self.answer.take().ok_or(Outcome::NotRun)?).await {
-            Ok(Ok(mut job)) if job.outcome == Outcome::Done => Ok(std::mem::take(&mut job.plan.claims)),
-            Ok(Ok(job)) => Err(job.outcome),
-            Ok(Err(_)) => Err(Outcome::Unknown),
-            Err(_) => {
-                self.lane.fail(&TOO_SLOW.into());
-                Err(Outcome::Unknown)
-            }
-        }
     }
 }

@@ -13,7 +13,7 @@ const FRESH: Micros = SECOND;
 /// The same for a `concurrent` budget, whose slots come free at any moment.
 const FRESH_SLOTS: Micros = SECOND / 200;
 
-pub(super) struct Refusals {
+pub(crate) struct Refusals {
     /// The store's answer, and when it came.
     answers: Cache<Box<[u8]>, (Claim, Micros)>,
     latest: AtomicI64,
@@ -78,9 +78,9 @@ impl Refusals {
         }
     }
 
-    /// Forgets the subjects that start with `prefix`.
-    pub(super) fn clear(&self, prefix: &[u8]) {
-        self.answers.retain(|key, _| !key.starts_with(prefix));
+    /// Forgets the counters whose keys `chosen` accepts. Each key starts with its subject.
+    pub(crate) fn clear(&self, chosen: impl Fn(&[u8]) -> bool) {
+        self.answers.retain(|key, _| !chosen(key));
     }
 }
 

@@ -3,20 +3,34 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use quotagate_core::{Backend, Ledger};
-use quotagate_db::{CountRow, Database};
+use quotagate_core::{Backend, Ledger, LedgerRow};
+use quotagate_db::{CountRow, CountsConnection, Database, LoggedReset};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep};
 
 use super::job::{Job, Outcome};
-use super::store::{Fault, Store};
+use super::resets::{Reset, ResetId};
+use super::store::{CheckIn, CheckedIn, Fault, Nodes, Responses, Store};
 use crate::clock::Clock;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
+const PING_EVERY: Duration = Duration::from_millis(20);
+/// A lock that is held for longer makes the database count as down, though it responds.
+const PING_FOR: Duration = Duration::from_millis(900);
 
 pub(crate) struct Sql {
     database: Database,
     clock: Clock,
     /// PostgreSQL's clock is the one that all nodes share.
     prefers_server_clock: bool,
+}
+
+pub(crate) struct Connection {
+    counts: Mutex<CountsConnection>,
+    /// PostgreSQL says nothing while a statement waits for another node's lock or for the disk. A second
+    /// connection tells that from a server which is frozen.
+    pings: Option<Arc<Mutex<CountsConnection>>>,
+    responses: Responses,
 }
 
 impl Sql {
@@ -28,49 +42,120 @@ impl Sql {
     pub(super) async fn sweep(self: Arc<Self>) {
         loop {
             let _ = self.database.sweep_counts(self.clock.now().wall).await;
-            tokio::time::sleep(SWEEP_EVERY).await;
+            sleep(SWEEP_EVERY).await;
+        }
+    }
+
+    async fn charge(&self, connection: &Connection, nodes: &Nodes, jobs: &mut [Job]) -> Result<(), Fault> {
+        // Until the commit is sent, a failure changes nothing.
+        let set = |jobs: &mut [Job], outcome| jobs.iter_mut().for_each(|job| job.outcome = outcome);
+        set(jobs, Outcome::NotRun);
+        let ids = jobs.iter().flat_map(|job| Ledger::ids(&job.policy, &job.plan)).collect();
+        let mut counts = connection.counts.lock().await;
+        let mut locked = counts.lock(ids).await?;
+        connection.responses.add();
+        let now = locked.clock.filter(|_| self.prefers_server_clock).unwrap_or_else(|| self.clock.now().wall);
+
+        let rows =
+            locked.rows.drain(..).map(|row| LedgerRow { id: row.id, state: row.state, shares: row.shares });
+        let mut ledger = Ledger::new(rows, now, nodes.own);
+        for job in &mut *jobs {
+            if !job.shares.is_empty() {
+                ledger.replace_shares(&job.policy, &job.plan, &job.shares);
+            }
+            ledger.charge(&job.policy, &mut job.plan, job.refused);
+        }
+        let row = |(LedgerRow { id, state, shares }, expires)| CountRow { id, state, shares, expires };
+        let changed: Vec<_> = ledger.changes(&nodes.departed).map(row).collect();
+        set(jobs, Outcome::Unknown);
+        locked.commit(&changed).await?;
+        connection.responses.add();
+        set(jobs, Outcome::Done);
+        Ok(())
+    }
+}
+
+impl Connection {
+    /// Runs `work`, and meanwhile finds out whether the server responds at all.
+    async fn while_pinging<T>(&self, work: impl Future<Output = T>) -> T {
+        let pinging = async {
+            let until = Instant::now() + PING_FOR;
+            while let Some(pings) = self.pings.clone().filter(|_| Instant::now() < until) {
+                sleep(PING_EVERY).await;
+                let responses = self.responses.clone();
+                // A ping that was dropped halfway would cost its connection.
+                let ping = async move { pings.lock().await.ping().await.inspect(|()| responses.add()) };
+                let _ = tokio::spawn(ping).await;
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            result = work => result,
+            never = pinging => never,
         }
     }
 }
 
 impl Store for Sql {
-    type Connection = ();
+    type Connection = Connection;
     const BACKEND: Backend = Backend::Database;
-    // Whatever arrives during one commit shares the next.
-    const CALLS_AT_ONCE: usize = 1;
-    const JOBS_PER_CALL: usize = 512;
-    const IS_WATCHED: bool = false;
+    // Whatever arrives during one commit shares the next. A second transaction would wait for the first's locks.
+    const MOST_CALLS_AT_ONCE: usize = 1;
+    const JOBS_PER_CALL: usize = 8192;
+    const ROUND_TRIPS_PER_CALL: u32 = 2;
+    const IS_PER_THREAD: bool = false;
 
-    async fn connect(&self, _: usize) -> Result<(), Fault> {
+    async fn connect(&self, _: usize, responses: Responses) -> Result<Connection, Fault> {
+        let connect = || self.database.counts_connection();
+        let (counts, pings) = tokio::try_join!(connect(), connect())?;
+        let pings = pings.is_remote().then(|| Arc::new(Mutex::new(pings)));
+        Ok(Connection { counts: Mutex::new(counts), pings, responses })
+    }
+
+    async fn probe(&self, connection: &Connection) -> Result<(), Fault> {
+        let state = self.clock.now().wall.to_le_bytes().into();
+        let row = CountRow { id: vec![0], state, shares: Vec::new(), expires: 0 };
+        Ok(connection.counts.lock().await.lock(vec![row.id.clone()]).await?.commit(&[row]).await?)
+    }
+
+    async fn ping(&self, connection: &Connection) -> Result<(), Fault> {
+        connection.while_pinging(async { connection.counts.lock().await.ping().await }).await?;
+        connection.responses.add();
         Ok(())
     }
 
-    async fn probe(&self, (): &()) -> Result<(), Fault> {
-        let row = CountRow { id: vec![0], state: self.clock.now().wall.to_le_bytes().into(), expires: 0 };
-        Ok(self.database.lock_counts(vec![row.id.clone()]).await?.commit(&[row]).await?)
+    async fn run(&self, connection: &Connection, nodes: &Nodes, jobs: &mut [Job]) -> Result<(), Fault> {
+        connection.while_pinging(self.charge(connection, nodes, jobs)).await
     }
 
-    async fn run(&self, (): &(), jobs: &mut [Job]) -> Result<(), Fault> {
-        // Until the commit is sent, a failure changes nothing.
-        let set = |jobs: &mut [Job], outcome| jobs.iter_mut().for_each(|job| job.outcome = outcome);
-        set(jobs, Outcome::NotRun);
-        let ids = jobs.iter().flat_map(|job| Ledger::ids(&job.policy, &job.plan)).collect();
-        let mut locked = self.database.lock_counts(ids).await?;
-        let now = locked.clock.filter(|_| self.prefers_server_clock).unwrap_or_else(|| self.clock.now().wall);
-
-        let mut ledger = Ledger::new(std::mem::take(&mut locked.rows), now);
-        jobs.iter_mut().for_each(|job| ledger.charge(&job.policy, &mut job.plan, job.refused));
-        let changed: Vec<_> =
-            ledger.changes().map(|(id, state, expires)| CountRow { id, state, expires }).collect();
-        set(jobs, Outcome::Unknown);
-        locked.commit(&changed).await?;
-        set(jobs, Outcome::Done);
-        Ok(())
+    async fn clear(&self, _: usize, prefix: &[u8]) -> Result<u64, Fault> {
+        Ok(self.database.clear_counts(prefix, self.clock.now().wall).await?)
     }
 
-    async fn clear(&self, _: usize, prefix: &[u8]) -> Result<(), Fault> {
-        self.database.clear_counts(prefix).await?;
-        Ok(())
+    async fn log_reset(&self, reset: &Reset) -> Result<(), Fault> {
+        let ResetId { made, nonce } = reset.id;
+        let target = serde_json::json!(reset.target).to_string();
+        Ok(self.database.log_reset(&LoggedReset { made, nonce, target }, self.clock.now().wall).await?)
+    }
+
+    async fn check_in(&self, request: CheckIn) -> Result<CheckedIn, Fault> {
+        let mut response = CheckedIn::default();
+        if let Some(lease) = request.lease {
+            let leases = self.database.renew_lease(request.node, lease, self.clock.now().wall).await?;
+            response.old_lease = leases.old;
+            response.new_lease = leases.new;
+            response.departed = leases.departed;
+        }
+        for (position, LoggedReset { made, nonce, target }) in
+            self.database.resets_after(request.position).await?
+        {
+            // One that a later release made may name something that this one does not count by.
+            let reset =
+                serde_json::from_str(&target).map(|target| Reset { id: ResetId { made, nonce }, target });
+            response.resets.extend(reset.ok().map(|reset| (position, reset)));
+        }
+        Ok(response)
     }
 }
 

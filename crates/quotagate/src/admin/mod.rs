@@ -14,6 +14,7 @@ mod links;
 mod monitoring;
 mod openapi;
 mod port;
+mod reset;
 mod usage;
 mod users;
 
@@ -34,7 +35,8 @@ pub(crate) use self::failure::Failure;
 pub(crate) use self::input::parse_json;
 pub(crate) use self::links::{Link, NewAccountLink, NewConsoleLink, origin_of};
 pub(crate) use self::port::{AdminPort, reachable};
-pub(crate) use self::usage::{Holder, whose};
+pub(crate) use self::reset::ClearedCounters;
+pub(crate) use self::usage::Holder;
 use crate::gateway::Storage;
 use crate::pages::Pages;
 
@@ -85,7 +87,7 @@ fn routes(admin: Arc<Admin>) -> Router {
         .route("/v1/users/{user}/link", post(links::link_account))
         .route("/v1/console/link", post(links::link_console))
         .route("/v1/usage", get(usage::get_usage))
-        .route("/v1/reset", post(usage::reset_counts))
+        .route("/v1/reset", post(reset::reset_counts))
         .route("/v1/idempotency/free", post(idempotency::free_key))
         .route("/v1/audit", get(audit::search_audit))
         .route("/v1/audit/export", get(audit::export_audit))

@@ -4,7 +4,7 @@ use axum::Json;
 use serde_json::{Value, json};
 use utoipa::{OpenApi, ToSchema};
 
-use super::{audit, idempotency, keys, links, monitoring, usage, users};
+use super::{audit, idempotency, keys, links, monitoring, reset, usage, users};
 
 #[derive(OpenApi)]
 #[openapi(
@@ -23,7 +23,7 @@ use super::{audit, idempotency, keys, links, monitoring, usage, users};
         links::link_account,
         links::link_console,
         usage::get_usage,
-        usage::reset_counts,
+        reset::reset_counts,
         idempotency::free_key,
         audit::search_audit,
         audit::export_audit,

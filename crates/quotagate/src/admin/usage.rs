@@ -1,19 +1,16 @@
-//! `/v1/usage` and `/v1/reset`
+//! `/v1/usage`
 
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use axum::{Extension, Json};
-use http::StatusCode;
+use axum::Json;
 use jiff::Timestamp;
 use quotagate_core::{Caller, Party, Standing};
-use quotagate_db::{Entry, Error, Key, KeyFilter, Paging, Reset, User};
-pub(crate) use quotagate_tower::whose;
+use quotagate_db::{Key, KeyFilter, Paging, User};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
-use super::call::Call;
-use super::input::{Body, Query};
+use super::input::Query;
 use super::{Admin, Failure, Result, State};
 use crate::pages::Grant;
 
@@ -36,19 +33,6 @@ pub(super) struct Usage {
     /// `reset_seconds` (until more units arrive) and `shadow`. While a store is away, `this_node_only` is true.
     #[schema(value_type = Vec<Object>)]
     counters: Vec<Standing>,
-}
-
-/// Whose counts to clear. Give exactly one field.
-#[derive(Default, Deserialize, ToSchema)]
-#[serde(default, deny_unknown_fields)]
-pub(super) struct Clearing {
-    /// A user's, with those of their keys.
-    user: Option<String>,
-    /// An address's.
-    #[schema(value_type = Option<String>)]
-    address: Option<IpAddr>,
-    /// Everyone's.
-    all: bool,
 }
 
 /// A user as the database knows them, perhaps holding one of their keys.
@@ -155,48 +139,5 @@ impl Admin {
                 return Ok(keys);
             }
         }
-    }
-}
-
-/// Clear counts
-///
-/// It holds on this node when the call returns, and on the others within 2 s.
-#[utoipa::path(post, path = "/v1/reset", request_body = Clearing,
-    responses((status = 204, description = "The counts are cleared")))]
-pub(super) async fn reset_counts(
-    admin: State,
-    call: Extension<Call>,
-    Body(clearing): Body<Clearing>,
-) -> Result<StatusCode> {
-    let reset = match (clearing.user, clearing.address, clearing.all) {
-        (Some(user), None, false) => Reset::User(user),
-        (None, Some(address), false) => Reset::Address(address.to_canonical()),
-        (None, None, true) => Reset::All,
-        _ => return Err(Failure::invalid("user", "or `address` or `all` is required, and only one of them")),
-    };
-    admin.reset(&call, reset).await
-}
-
-impl Admin {
-    pub(crate) async fn reset(&self, call: &Call, reset: Reset) -> Result<StatusCode> {
-        let (action, target) = match &reset {
-            Reset::User(user) => ("reset.user", user.clone()),
-            Reset::Address(address) => ("reset.address", address.to_string()),
-            Reset::All => ("reset.all", String::new()),
-        };
-        let announced = match self.storage.directory.announce_reset(&reset, call.time).await {
-            Err(error @ Error::Invalid { .. }) => return Err(error.into()),
-            announced => announced,
-        };
-        self.limiter.reset(whose(&reset)).await;
-        crate::gateway::announce_reset(&self.limiter, &self.storage, &reset).await;
-        let status = if announced.is_ok() { StatusCode::NO_CONTENT } else { StatusCode::SERVICE_UNAVAILABLE };
-        let user = matches!(reset, Reset::User(_)).then_some(target.as_str());
-        self.storage.audit.record(Entry { user, ..call.entry(status, action, &target) });
-        announced.map(|()| status).map_err(|error| {
-            Failure::unavailable(format!(
-                "this node's counts are cleared, but other nodes were not told: {error}"
-            ))
-        })
     }
 }

@@ -35,7 +35,7 @@ pub(super) struct Target {
 }
 
 impl Target {
-    pub(super) fn run(&self, work: impl AsyncFnOnce(&Client) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    pub(super) fn run<T>(&self, work: impl AsyncFnOnce(&Client) -> anyhow::Result<T>) -> anyhow::Result<T> {
         let (base, token) = (self.url()?, self.token()?);
         let mut http = reqwest::Client::builder()
             .connect_timeout(Duration::from_secs(10))
@@ -130,6 +130,10 @@ impl Client {
 impl Call {
     pub(super) fn query(self, query: &impl Serialize) -> Self {
         Self(self.0.query(query))
+    }
+
+    pub(super) fn header(self, name: &'static str, value: &'static str) -> Self {
+        Self(self.0.header(name, value))
     }
 
     pub(super) fn body(self, body: &impl Serialize) -> Self {

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use super::Managing;
 use super::table::{Row, printable, show};
+use crate::admin::ClearedCounters;
 
 #[derive(clap::Args, Serialize)]
 pub(super) struct Usage {
@@ -105,14 +106,35 @@ pub(super) struct Clear {
 impl Clear {
     pub(super) fn run(self) -> anyhow::Result<()> {
         note_if_address(self.user.as_deref());
-        self.flags
-            .target
-            .run(async |admin| admin.call(Method::POST, &["reset"])?.body(&self).send().await.map(drop))?;
-        super::print(&match (&self.user, self.address) {
-            _ if self.flags.json => format!("{}\n", json!({ "cleared": self })),
-            (Some(user), _) => format!("Cleared the counts of user {}.\n", printable(user)),
-            (_, Some(address)) => format!("Cleared the counts of address {address}.\n"),
-            _ => "Cleared all counts.\n".into(),
-        })
+        let counters: ClearedCounters = self.flags.target.run(async |admin| {
+            let call = admin.call(Method::POST, &["reset"])?.header("prefer", "return=representation");
+            call.body(&self).read().await
+        })?;
+        if self.flags.json {
+            return super::print(&format!("{}\n", json!({ "cleared": self, "counters": counters })));
+        }
+        let (counts, hint) = match (&self.user, self.address) {
+            (Some(user), _) => {
+                let hint = " Give a user's id, not the name of an organization or a key.";
+                (format!("counts of user {}", printable(user)), hint)
+            }
+            (_, Some(address)) => (format!("counts of address {address}"), ""),
+            _ => ("counts".to_owned(), ""),
+        };
+        if counters.is_empty() {
+            return super::print(&format!("Nothing was cleared: no {counts} were found.{hint}\n"));
+        }
+        let places = [
+            (counters.memory, "in memory"),
+            (counters.redis, "on Redis"),
+            (counters.database, "in the database"),
+        ];
+        let found =
+            places.iter().filter(|(count, _)| *count > 0).map(|(count, place)| format!("{count} {place}"));
+        let which = if self.all { "all" } else { "the" };
+        super::print(&format!(
+            "Cleared {which} {counts}. Counters: {}.\n",
+            found.collect::<Vec<_>>().join(", ")
+        ))
     }
 }

@@ -2,28 +2,23 @@
 
 use std::time::Duration;
 
-use quotagate_db::Reset;
 use quotagate_limiter::{Limiter, warn_rarely};
 use tokio::task::JoinSet;
 
 use super::Storage;
-use crate::admin::whose;
 
 /// The work ends when the set is dropped.
 pub(super) fn start(limiter: &Limiter, storage: &Storage) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
     tasks.spawn(tidy(limiter.clone()));
-    tasks.spawn(follow_other_nodes(limiter.clone(), storage.clone()));
+    tasks.spawn(follow_other_nodes(storage.clone()));
     tasks
 }
 
-async fn follow_other_nodes(limiter: Limiter, storage: Storage) {
+async fn follow_other_nodes(storage: Storage) {
     loop {
         tokio::time::sleep(Duration::from_millis(500)).await;
-        let resets: Vec<Reset> = storage.refresh().await;
-        for reset in &resets {
-            limiter.reset_own(whose(reset));
-        }
+        storage.refresh().await;
     }
 }
 

@@ -3,8 +3,8 @@
 mod background;
 mod counts;
 mod flags;
+mod membership;
 mod no_upstream;
-mod roll;
 mod storage;
 
 use std::net::SocketAddr;
@@ -20,7 +20,6 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use self::counts::Counts;
 pub(crate) use self::flags::Deployment;
 use self::no_upstream::NoUpstream;
-pub(crate) use self::roll::announce_reset;
 pub(crate) use self::storage::{DEFAULT_FOLDER, Storage};
 use crate::admin::{Admin, AdminPort, Token, reachable};
 use crate::decide::Decider;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use quotagate_core::parse_duration;
-use quotagate_db::{AuditLog, AuditSettings, Database, Directory, Error, Idempotency, Reset};
+use quotagate_db::{AuditLog, AuditSettings, Database, Directory, Error, Idempotency};
 use quotagate_limiter::warn_rarely;
 
 use super::flags::parse_memory;
@@ -64,21 +64,19 @@ impl Storage {
         Ok(Self { folder, database, directory, audit, idempotency, reachable: Arc::new(true.into()) })
     }
 
-    /// Takes up other nodes' changes to keys and users, and returns the resets that they announced. It also
-    /// stores this node's pending changes.
-    pub(super) async fn refresh(&self) -> Vec<Reset> {
-        let resets = self.directory.refresh().await;
-        match (&resets, self.reachable.swap(resets.is_ok(), Relaxed)) {
+    /// Takes up other nodes' changes to keys and users, and stores this node's pending ones.
+    pub(super) async fn refresh(&self) {
+        let refreshed = self.directory.refresh().await;
+        match (&refreshed, self.reachable.swap(refreshed.is_ok(), Relaxed)) {
             (Err(error), true) => tracing::warn!(%error, "the database is lost; known keys keep working"),
             (Ok(_), false) => tracing::info!("the database is back"),
             _ => {}
         }
-        if resets.is_ok()
+        if refreshed.is_ok()
             && let Err(error) = self.directory.store_pending(Timestamp::now()).await
         {
             warn_rarely!(%error, "changes to keys or users are in force on this node, but are not stored yet");
         }
-        resets.unwrap_or_default()
     }
 
     /// Whether the database answered when it was last asked for changes.

@@ -96,6 +96,7 @@ impl Visit<'_> {
         let done = match self.fields.get("done") {
             Some("revoke") => Some("The key is revoked."),
             Some("set") => Some("The settings are saved."),
+            Some("reset-nothing") => Some("Nothing was cleared: no counts of this user were found."),
             Some("reset") => Some("The counts are cleared."),
             _ => None,
         };

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::hints::explain_connecting;
 use crate::clock::micros;
-use crate::stores::store::Fault;
+use crate::stores::store::{Fault, Responses};
 
 /// A Lua script, which is sent whole only to a server that does not know it.
 pub(super) struct Script {
@@ -35,6 +35,7 @@ pub(super) struct Connection {
     pub(super) opened: Instant,
     /// The server's clock at `opened`, or a little earlier: a reading is old when it arrives.
     clock_at_opening: AtomicI64,
+    pub(super) responses: Responses,
 }
 
 impl Connection {
@@ -42,6 +43,7 @@ impl Connection {
         server: ConnectionInfo,
         is_asking: bool,
         patience: Duration,
+        responses: Responses,
     ) -> Result<Self, Fault> {
         // Connecting gives up before its caller does, so that the error can say more than "too slow".
         let config = AsyncConnectionConfig::new()
@@ -51,13 +53,15 @@ impl Connection {
             let client =
                 Client::open(server.clone().set_tcp_settings(TcpSettings::default().set_nodelay(true)))?;
             let mut socket = client.get_multiplexed_async_connection_with_config(&config).await?;
+            responses.add();
             Ok((redis::cmd("TIME").query_async(&mut socket).await, socket))
         };
         let (time, socket) = connect.await.map_err(|error| explain_connecting(&error, server.addr()))?;
         let (seconds, fraction): (Micros, Micros) =
             time.map_err(|error| explain_connecting(&error, server.addr()))?;
+        responses.add();
         let clock_at_opening = (seconds * SECOND + fraction).into();
-        Ok(Self { server, socket, is_asking, opened: Instant::now(), clock_at_opening })
+        Ok(Self { server, socket, is_asking, opened: Instant::now(), clock_at_opening, responses })
     }
 
     /// The server's time, as far as it is known. Each of a cluster's nodes has its own.
@@ -70,6 +74,12 @@ impl Connection {
     }
 
     pub(super) async fn send<T: FromRedisValue>(&self, command: Cmd) -> RedisResult<T> {
+        let response = self.query(command).await;
+        self.responses.add();
+        response
+    }
+
+    async fn query<T: FromRedisValue>(&self, command: Cmd) -> RedisResult<T> {
         let mut socket = self.socket.clone();
         if !self.is_asking {
             return command.query_async(&mut socket).await;

@@ -5,14 +5,18 @@ use redis::RedisError;
 use crate::stores::store::Fault;
 
 const SIGN_IN: &str = "check the URL's user and password, as in redis://USER:PASSWORD@HOST";
+const PERMISSIONS: &str =
+    "the user needs +@scripting +@string +@sortedset +@keyspace +time on the keys under --redis-prefix";
 const IS_CLUSTER: &str = "for a cluster, the URL starts with redis+cluster://";
 
 /// A piece of an error's text, in lower case, and what to do about it.
-const HINTS: [(&str, &str); 13] = [
+const HINTS: [(&str, &str); 15] = [
     ("wrongpass", SIGN_IN),
     ("noauth", SIGN_IN),
     ("authentication", SIGN_IN),
-    ("noperm", "the user needs scripts, string commands and TIME on the keys under --redis-prefix"),
+    ("noperm", PERMISSIONS),
+    ("no permissions", PERMISSIONS),
+    ("can't run this command", PERMISSIONS),
     ("unknownissuer", "set SSL_CERT_FILE to the certificate of the authority that signed the server's"),
     ("not valid for name", "name the server as its certificate does"),
     ("moved", IS_CLUSTER),

@@ -9,14 +9,16 @@ mod sentinel;
 mod settings;
 pub(super) mod wire;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
+use parking_lot::Mutex;
 use quotagate_core::{Backend, Micros, SECOND};
-use redis::InfoDict;
-use tokio::sync::{Mutex, watch};
+use redis::{FromRedisValue, InfoDict};
+use tokio::sync::watch;
 
 use self::connection::{Connection, Script};
 use self::map::Map;
@@ -24,7 +26,8 @@ use self::primary::Primary;
 use self::settings::Shape;
 pub use self::settings::{BadRedisSettings, RedisSettings};
 use super::job::{Job, Outcome};
-use super::store::{Fault, Store};
+use super::resets::Reset;
+use super::store::{CheckIn, CheckedIn, Fault, Nodes, Responses, Store};
 use crate::clock::micros;
 
 const CHARGE: &str = concat!(
@@ -33,6 +36,7 @@ const CHARGE: &str = concat!(
     include_str!("script/counter.lua"),
     include_str!("script/brief.lua"),
     include_str!("script/open.lua"),
+    include_str!("script/shares.lua"),
     include_str!("script/decide.lua"),
 );
 const CLEAR: &str = concat!(
@@ -63,8 +67,11 @@ pub(crate) struct Redis {
     patience: Duration,
     map: watch::Receiver<Arc<Map>>,
     charge: Script,
+    clear: Script,
+    check_in: Script,
     eviction_reported: AtomicBool,
-    roll_call: Mutex<Option<Primary>>,
+    /// By part, the connections of [`Self::run_aside`].
+    aside: Mutex<HashMap<usize, Primary>>,
 }
 
 impl Redis {
@@ -77,22 +84,63 @@ impl Redis {
                 map::follow(sentinel::Sentinels::new(servers, group, sign_in)).await
             }
         };
-        let (eviction_reported, roll_call) = Default::default();
-        Self { settings, patience, map, charge: Script::new(CHARGE), eviction_reported, roll_call }
+        let check_in = Script::new(include_str!("script/check_in.lua"));
+        let charge = Script::new(CHARGE);
+        Self {
+            settings,
+            patience,
+            map,
+            charge,
+            clear: Script::new(CLEAR),
+            check_in,
+            eviction_reported: false.into(),
+            aside: Mutex::default(),
+        }
     }
 
     /// Puts a node on the list of live ones for `lease`, and returns the list.
     pub(crate) async fn roll_call(&self, node: &str, lease: Duration) -> Result<Vec<String>, Fault> {
-        let (script, keys) = (Script::new(include_str!("script/nodes.lua")), [self.key("nodes/1")]);
-        let (part, lease) = (self.map.borrow().part_of(&keys[0]), lease.as_millis().to_string());
-        let mut kept = self.roll_call.lock().await;
-        let primary = match kept.take().filter(|primary| primary.part == part && self.is_current(primary)) {
+        let script = Script::new(include_str!("script/nodes.lua"));
+        self.run_aside(&script, "nodes/1", &[node.as_bytes(), lease.as_millis().to_string().as_bytes()]).await
+    }
+
+    /// Runs a script about one key, on a connection that no request waits for.
+    async fn run_aside<T: FromRedisValue>(
+        &self,
+        script: &Script,
+        key: &str,
+        arguments: &[&[u8]],
+    ) -> Result<T, Fault> {
+        let keys = [self.key(key)];
+        let part = self.map.borrow().part_of(&keys[0]);
+        let kept = self.aside.lock().remove(&part).filter(|primary| self.is_current(primary));
+        let primary = match kept {
             Some(primary) => primary,
-            None => self.connect(part).await?,
+            None => self.connect(part, Responses::default()).await?,
         };
-        let nodes = primary.run(&script, &keys, &[node.as_bytes(), lease.as_bytes()]).await?;
-        *kept = Some(primary);
-        Ok(nodes)
+        let response = primary.run(script, &keys, arguments).await?;
+        self.aside.lock().insert(part, primary);
+        Ok(response)
+    }
+
+    async fn run_check_in(&self, request: CheckIn, reset: &str) -> Result<CheckedIn, Fault> {
+        let lease = request.lease.unwrap_or_default().as_millis();
+        let arguments = [request.node.to_string(), lease.to_string(), request.position.to_string()];
+        let [node, lease, position] = arguments.each_ref().map(String::as_bytes);
+        let (old_lease, new_lease, departed, log_began, entries): (i64, i64, Vec<u64>, i64, Vec<String>) =
+            self.run_aside(&self.check_in, "log/1", &[node, lease, position, reset.as_bytes()]).await?;
+        let entry = |entry: &String| {
+            let (position, reset) = entry.split_once(' ')?;
+            Some((position.parse().ok()?, serde_json::from_str(reset).ok()?))
+        };
+        let [old_lease, new_lease] = [old_lease, new_lease].map(|time| (time > 0).then_some(time));
+        Ok(CheckedIn {
+            old_lease,
+            new_lease,
+            departed,
+            log_began,
+            resets: entries.iter().filter_map(entry).collect(),
+        })
     }
 
     fn key(&self, name: &str) -> String {
@@ -107,12 +155,14 @@ impl Redis {
         keys.find(|key| map.part_of(key) == part).unwrap_or_else(|| self.key("probe"))
     }
 
-    async fn call(&self, primary: &Primary, jobs: &mut [Job]) -> Result<(), Fault> {
+    async fn call(&self, primary: &Primary, nodes: &Nodes, jobs: &mut [Job]) -> Result<(), Fault> {
         let asked = &*jobs;
         let charge = |server: Arc<Connection>| async move {
             let clock = server.clock();
-            let call = wire::encode(&self.settings.prefix, asked, clock, clock + micros(self.patience));
-            let reply: Vec<u8> = server.run(&self.charge, &call.keys, &[&call.argument]).await?;
+            let call =
+                wire::encode(&self.settings.prefix, nodes, asked, clock, clock + micros(self.patience));
+            let reply: Vec<u8> =
+                server.run(&self.charge, &call.keys, &call.arguments.each_ref().map(Vec::as_slice)).await?;
             Ok((server, call, reply))
         };
         match primary.call(charge).await {
@@ -144,9 +194,10 @@ impl Redis {
 impl Store for Redis {
     type Connection = Primary;
     const BACKEND: Backend = Backend::Redis;
-    const CALLS_AT_ONCE: usize = 2;
+    const MOST_CALLS_AT_ONCE: usize = 128;
     const JOBS_PER_CALL: usize = 128;
-    const IS_WATCHED: bool = true;
+    const ROUND_TRIPS_PER_CALL: u32 = 1;
+    const IS_PER_THREAD: bool = true;
 
     fn parts(&self) -> usize {
         self.map.borrow().primaries.len()
@@ -156,9 +207,9 @@ impl Store for Redis {
         self.map.borrow().part_of(&wire::key(&self.settings.prefix, subject))
     }
 
-    async fn connect(&self, part: usize) -> Result<Primary, Fault> {
+    async fn connect(&self, part: usize, responses: Responses) -> Result<Primary, Fault> {
         let server = self.map.borrow().primaries[part].clone().map_err(Fault)?;
-        let primary = Primary::open(part, server, self.splits_subjects(), self.patience).await?;
+        let primary = Primary::open(part, server, self.splits_subjects(), self.patience, responses).await?;
         self.check_eviction(&primary.connection).await;
         Ok(primary)
     }
@@ -182,34 +233,45 @@ impl Store for Redis {
         matches!(self.settings.shape, Shape::Cluster)
     }
 
-    async fn run(&self, primary: &Primary, jobs: &mut [Job]) -> Result<(), Fault> {
+    async fn run(&self, primary: &Primary, nodes: &Nodes, jobs: &mut [Job]) -> Result<(), Fault> {
         if !self.splits_subjects() {
-            return self.call(primary, jobs).await;
+            return self.call(primary, nodes, jobs).await;
         }
         // The sort is stable, so one subject's jobs stay in order.
         jobs.sort_by(|a, b| a.first_subject().cmp(b.first_subject()));
         let by_subject = jobs.chunk_by_mut(|a, b| a.first_subject() == b.first_subject());
-        let calls: Vec<_> = by_subject.map(|jobs| self.call(primary, jobs)).collect();
+        let calls: Vec<_> = by_subject.map(|jobs| self.call(primary, nodes, jobs)).collect();
         join_all(calls).await.into_iter().collect()
     }
 
-    async fn clear(&self, part: usize, prefix: &[u8]) -> Result<(), Fault> {
+    async fn clear(&self, part: usize, prefix: &[u8]) -> Result<u64, Fault> {
         if self.map.borrow().is_spare(part) {
-            return Ok(());
+            return Ok(0);
         }
-        let (primary, script) = (self.connect(part).await?, Script::new(CLEAR));
-        let (pattern, mut cursor) = (wire::key(&self.settings.prefix, prefix) + "*", 0);
+        let primary = self.connect(part, Responses::default()).await?;
+        let pattern = wire::key(&self.settings.prefix, prefix) + "*";
+        let (mut cursor, mut cleared) = (0, 0);
         loop {
             let mut scan = redis::cmd("SCAN");
             scan.arg(cursor).arg("MATCH").arg(&pattern).arg("COUNT").arg(1000);
             let (next, keys): (u64, Vec<String>) = primary.connection.send(scan).await?;
             let together = if self.splits_subjects() { 1 } else { 1000 };
-            try_join_all(keys.chunks(together).map(|keys| primary.run::<()>(&script, keys, &[]))).await?;
+            let calls = keys.chunks(together).map(|keys| primary.run::<u64>(&self.clear, keys, &[]));
+            cleared += try_join_all(calls).await?.into_iter().sum::<u64>();
             cursor = next;
             if cursor == 0 {
-                return Ok(());
+                return Ok(cleared);
             }
         }
+    }
+
+    async fn log_reset(&self, reset: &Reset) -> Result<(), Fault> {
+        let request = CheckIn { node: 0, lease: None, position: i64::MAX };
+        self.run_check_in(request, &serde_json::json!(reset).to_string()).await.map(drop)
+    }
+
+    async fn check_in(&self, request: CheckIn) -> Result<CheckedIn, Fault> {
+        self.run_check_in(request, "").await
     }
 }
 
@@ -222,6 +284,7 @@ impl Redis {
     pub(crate) fn with_manual_clock(mut self) -> Self {
         let manual = format!("{{0, call('GET', '{}')}}", Self::CLOCK_KEY);
         self.charge = Script::new(&CHARGE.replace("call('TIME')", &manual));
+        self.clear = Script::new(&CLEAR.replace("call('TIME')", &manual));
         self
     }
 

@@ -7,7 +7,7 @@ use redis::{ConnectionInfo, FromRedisValue, RedisError, RedisResult};
 use tokio::sync::Mutex;
 
 use super::connection::{Connection, Script, beside};
-use crate::stores::store::Fault;
+use crate::stores::store::{Fault, Responses};
 
 /// A slot may have moved, and be moving again.
 const MOST_REDIRECTS: usize = 3;
@@ -27,8 +27,9 @@ impl Primary {
         server: ConnectionInfo,
         is_in_cluster: bool,
         patience: Duration,
+        responses: Responses,
     ) -> Result<Self, Fault> {
-        let connection = Arc::new(Connection::open(server, false, patience).await?);
+        let connection = Arc::new(Connection::open(server, false, patience, responses).await?);
         Ok(Self { part, connection, others: is_in_cluster.then(Mutex::default), patience })
     }
 
@@ -64,7 +65,8 @@ impl Primary {
         if let Some(other) = others.iter().find(|other| other.server.addr() == server.addr()) {
             return Some(Arc::clone(other));
         }
-        let other = Arc::new(Connection::open(server, true, self.patience).await.ok()?);
+        let responses = self.connection.responses.clone();
+        let other = Arc::new(Connection::open(server, true, self.patience, responses).await.ok()?);
         others.push(Arc::clone(&other));
         Some(other)
     }

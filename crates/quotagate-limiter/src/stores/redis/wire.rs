@@ -3,11 +3,13 @@
 //! ```text
 //! call:    deadline f64 | has sums u8 | terms u32 | shapes u32 | requests u32
 //!          | each terms | each shape | each key's shape u32 | each request
-//! terms:   counter's id f64 | algorithm u8 | mode u8 | window, limit, capacity, cost,
+//! terms:   counter's id f64 | a share's total's id f64 | algorithm u8 | mode u8 | window, limit, capacity, cost,
 //!          the period's end, the next one's, the amount to undo, its stamp: f64
 //! shape:   counters u32 | each one's terms u32 and the sum of its costs f64
-//! request: perishable u8 | refused u8 | claims u32 | each one's counter u32 and terms u32
-//! reply:   clock f64 | in turn or late u8 | each claim's fits u8 and granted, used, reset, stamp: f64
+//! request: perishable u8 | refused u8 | has shares u8 | claims u32 | each one's counter u32 and terms u32
+//! then:    each departed node's id f64
+//! then:    each share's refunded f64 | may be counted u8 | charges u32 | each one's age and amount: f64
+//! reply:   clock f64 | in turn or late u8 | each claim's flags u8 and granted, used, reset, stamp: f64
 //!     or:  clock f64 | together u8 | each counter's used before, reset, stamp: f64
 //! ```
 //!
@@ -21,12 +23,15 @@ use quotagate_core::{Algorithm, Budget, Claim, Micros, Mode};
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::stores::job::{Job, Outcome, Purpose};
+use crate::stores::job::{Job, Outcome};
+use crate::stores::store::Nodes;
 
 /// Leaves nothing that a cluster or a key pattern gives a meaning to.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'@');
 const CLAIM_REPLY: usize = 33;
 const COUNTER_REPLY: usize = 24;
+const FITS: u8 = 1;
+const REFUND_MISSED: u8 = 2;
 const LATE: u8 = 1;
 const TOGETHER: u8 = 2;
 
@@ -38,22 +43,27 @@ pub(super) fn key(prefix: &str, subject: &[u8]) -> String {
 }
 
 /// Names a budget's counter in a row. It fits a double, and is odd for slots, which a reset leaves alone.
-fn counter_id(budget: &Budget) -> u64 {
-    xxh3_64(budget.identity().as_bytes()) >> 13 << 1 | u64::from(budget.holds_slot())
+fn counter_id(budget: &Budget) -> i64 {
+    (xxh3_64(budget.identity().as_bytes()) >> 13 << 1 | u64::from(budget.holds_slot())).cast_signed()
+}
+
+/// Names a node's share of a counter. The script finds the node in it.
+fn share_id(counter: i64, node: u64) -> i64 {
+    -(counter + 2 * node.cast_signed())
 }
 
 /// A call of the script.
 pub(super) struct Encoded {
     pub(super) keys: Vec<String>,
-    pub(super) argument: Vec<u8>,
+    pub(super) arguments: [Vec<u8>; 3],
     /// The position of each claim's counter among all of the call's.
     counter_of: Vec<usize>,
 }
 
 /// `clock` is the server's, as far as it is known.
-pub(super) fn encode(prefix: &str, jobs: &[Job], clock: Micros, deadline: Micros) -> Encoded {
+pub(super) fn encode(prefix: &str, nodes: &Nodes, jobs: &[Job], clock: Micros, deadline: Micros) -> Encoded {
     let (rows, row_of) = (Vec::with_capacity(jobs.len() + 1), HashMap::with_capacity(jobs.len() + 1));
-    let mut call = Call { clock, rows, row_of, has_sums: true, ..Call::default() };
+    let mut call = Call { clock, node: nodes.own, rows, row_of, has_sums: true, ..Call::default() };
     let mut claims = Vec::with_capacity(jobs.len() * 4);
     for (number, job) in jobs.iter().enumerate() {
         call.has_sums &= !job.refused;
@@ -90,7 +100,7 @@ pub(super) fn encode(prefix: &str, jobs: &[Job], clock: Micros, deadline: Micros
     let counter_of: Vec<_> = claims.iter().map(|&[row, counter, _]| firsts[row] + counter).collect();
     let mut claims = counter_of.iter().zip(claims);
     for job in jobs {
-        out.extend([u8::from(job.purpose == Purpose::Ask), u8::from(job.refused)]);
+        out.extend([job.is_perishable(), job.refused, !job.shares.is_empty()].map(u8::from));
         put(&mut out, job.plan.claims.len());
         for (counter, [.., terms]) in claims.by_ref().take(job.plan.claims.len()) {
             put(&mut out, counter + 1);
@@ -98,19 +108,34 @@ pub(super) fn encode(prefix: &str, jobs: &[Job], clock: Micros, deadline: Micros
         }
     }
     let keys = call.rows.iter().map(|(subject, _)| key(prefix, subject)).collect();
-    Encoded { keys, argument: out, counter_of }
+    let departed = nodes.departed.iter().flat_map(|&node| (node as f64).to_le_bytes()).collect();
+    Encoded { keys, arguments: [out, departed, encode_shares(jobs)], counter_of }
+}
+
+fn encode_shares(jobs: &[Job]) -> Vec<u8> {
+    let mut out = Vec::new();
+    for share in jobs.iter().flat_map(|job| &job.shares) {
+        out.extend((share.refunded as f64).to_le_bytes());
+        out.push(share.may_be_counted.into());
+        put(&mut out, share.charges.len());
+        for &(age, amount) in &share.charges {
+            out.extend([age as f64, amount as f64].map(f64::to_le_bytes).as_flattened());
+        }
+    }
+    out
 }
 
 impl Encoded {
     /// Fills in the jobs, and returns the server's clock.
     pub(super) fn decode(&self, reply: &[u8], jobs: &mut [Job]) -> Option<Micros> {
-        let parts = jobs.iter_mut().map(|job| (job.purpose, &mut job.plan.claims[..], &mut job.outcome));
+        let parts =
+            jobs.iter_mut().map(|job| (job.is_perishable(), &mut job.plan.claims[..], &mut job.outcome));
         read_reply(reply, &self.counter_of, parts)
     }
 }
 
-/// What a reply needs of a job.
-type Asked<'a> = (Purpose, &'a mut [Claim], &'a mut Outcome);
+/// What a reply needs of a job: whether it is perishable, its claims and its outcome.
+type Asked<'a> = (bool, &'a mut [Claim], &'a mut Outcome);
 
 pub(in crate::stores) fn read_reply<'a>(
     reply: &[u8],
@@ -144,15 +169,16 @@ fn share_out<'a>(reply: &[u8], counter_of: &[usize], jobs: impl Iterator<Item = 
 
 fn read_claims<'a>(reply: &[u8], is_late: bool, jobs: impl Iterator<Item = Asked<'a>>) -> Option<()> {
     let mut results = reply.as_chunks::<CLAIM_REPLY>().0.iter();
-    for (purpose, claims, outcome) in jobs {
-        if is_late && purpose == Purpose::Ask {
+    for (is_perishable, claims, outcome) in jobs {
+        if is_late && is_perishable {
             *outcome = Outcome::NotRun;
             continue;
         }
         for claim in claims {
-            let [fits, numbers @ ..] = results.next()?;
+            let [flags, numbers @ ..] = results.next()?;
             let [granted, used, reset, stamp] = [0, 1, 2, 3].map(|position| number(numbers, position));
-            (claim.fits, claim.granted, claim.used) = (*fits == 1, granted as u64, used as u64);
+            (claim.fits, claim.granted, claim.used) = (flags & FITS != 0, granted as u64, used as u64);
+            claim.refund_missed = flags & REFUND_MISSED != 0;
             (claim.reset, claim.stamp) = (wait(reset), stamp as Micros);
         }
         *outcome = Outcome::Done;
@@ -173,7 +199,7 @@ fn number(numbers: &[u8], position: usize) -> f64 {
 type Row<'a> = (&'a [u8], SmallVec<[Counter; 4]>);
 
 struct Counter {
-    id: u64,
+    id: i64,
     /// Those of its first claim.
     terms: usize,
     sum: u64,
@@ -189,6 +215,7 @@ impl Counter {
 #[derive(Default)]
 struct Call<'a> {
     clock: Micros,
+    node: u64,
     terms: Vec<Terms<'a>>,
     encoded_terms: Vec<u8>,
     rows: Vec<Row<'a>>,
@@ -201,14 +228,15 @@ struct Terms<'a> {
     budget: &'a Budget,
     asked: (Mode, u64, u64, u64, Micros),
     /// A reload can put two budgets with the same counters in one call.
-    id: u64,
+    id: i64,
+    /// Whether the next terms are those of this node's share.
+    has_share: bool,
 }
 
 impl<'a> Call<'a> {
     /// The positions of a claim's row, of its counter in that row, and of its terms.
     fn place(&mut self, budget: &'a Budget, subject: &'a [u8], claim: &Claim, job: usize) -> [usize; 3] {
         let terms = self.terms(budget, claim);
-        let id = self.terms[terms].id;
         let row = match self.rows.last() {
             Some((last, _)) if *last == subject => self.rows.len() - 1,
             _ => *self.row_of.entry(subject).or_insert_with(|| {
@@ -216,6 +244,15 @@ impl<'a> Call<'a> {
                 self.rows.len() - 1
             }),
         };
+        let position = self.add_to_counter(row, terms, claim, job);
+        if self.terms[terms].has_share {
+            self.add_to_counter(row, terms + 1, claim, job);
+        }
+        [row, position, terms]
+    }
+
+    fn add_to_counter(&mut self, row: usize, terms: usize, claim: &Claim, job: usize) -> usize {
+        let Terms { id, budget, .. } = self.terms[terms];
         let counters = &mut self.rows[row].1;
         let position = counters.iter().position(|known| known.id == id).unwrap_or_else(|| {
             counters.push(Counter { id, terms, sum: 0, last_job: None });
@@ -227,7 +264,7 @@ impl<'a> Call<'a> {
         let is_alike = std::ptr::eq(first, budget) && limit == claim.limit;
         self.has_sums &= only_spends && is_alike && counter.last_job != Some(job);
         (counter.sum, counter.last_job) = (counter.sum.saturating_add(claim.cost), Some(job));
-        [row, position, terms]
+        position
     }
 
     fn terms(&mut self, budget: &'a Budget, claim: &Claim) -> usize {
@@ -257,19 +294,20 @@ impl<'a> Call<'a> {
             Mode::Peek => 4,
             Mode::Partial => 5,
         };
-        let out = &mut self.encoded_terms;
-        out.extend((id as f64).to_le_bytes().into_iter().chain([algorithm, mode]));
         let amounts = [claim.limit, budget.capacity(claim.limit), claim.cost].map(|units| units as f64);
         let rest = [ends[0] as f64, ends[1] as f64, claim.granted as f64, stamp as f64];
-        out.extend(
-            [budget.window as f64]
-                .iter()
-                .chain(&amounts)
-                .chain(&rest)
-                .flat_map(|number| number.to_le_bytes()),
-        );
-        self.terms.push(Terms { budget, asked, id });
-        self.terms.len() - 1
+        let position = self.terms.len();
+        let share = budget.is_long_term().then(|| share_id(id, self.node));
+        for own_id in [id].into_iter().chain(share) {
+            let out = &mut self.encoded_terms;
+            out.extend([own_id as f64, id as f64].map(f64::to_le_bytes).as_flattened());
+            out.extend([algorithm, mode]);
+            for number in [budget.window as f64].iter().chain(&amounts).chain(&rest) {
+                out.extend(number.to_le_bytes());
+            }
+            self.terms.push(Terms { budget, asked, id: own_id, has_share: share.is_some() && own_id == id });
+        }
+        position
     }
 }
 
@@ -286,7 +324,7 @@ mod tests {
         for (said, expected) in [(f64::MIN, 0), (f64::NAN, 0), (5e6, 5_000_000), (f64::INFINITY, 1 << 53)] {
             let numbers = [0.0, 1.0, said, 0.0].map(f64::to_le_bytes);
             let (reply, mut claims) = ([&[0; 10], numbers.as_flattened()].concat(), [Claim::default()]);
-            read_reply(&reply, &[0], [(Purpose::Ask, &mut claims[..], &mut Outcome::NotRun)].into_iter());
+            read_reply(&reply, &[0], [(true, &mut claims[..], &mut Outcome::NotRun)].into_iter());
             assert_eq!(claims[0].reset, expected);
         }
     }

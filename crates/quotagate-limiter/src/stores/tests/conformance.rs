@@ -4,30 +4,32 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use quotagate_core::{Claim, Counters, Micros, Mode, Now, Plan, Policy, SECOND};
+use quotagate_core::{Claim, Counters, Micros, Mode, Now, Plan, Policy, SECOND, Share};
 use quotagate_db::Database;
 use quotagate_servers as servers;
-use tokio::time::Instant;
 
 use crate::ManualClock;
-use crate::stores::Stores;
 use crate::stores::job::{Job, Outcome, Purpose, refund_of};
 use crate::stores::lane::Lane;
 use crate::stores::link::Link;
 use crate::stores::redis::{Redis, RedisSettings};
+use crate::stores::resets::{Reset, ResetId, Target};
 use crate::stores::sql::Sql;
-use crate::stores::store::Store;
+use crate::stores::store::{CheckIn, Nodes, Responses, Store};
+use crate::stores::{NodeState, Stores};
 
 /// A real Unix time, whose microseconds need 16 digits.
-const START: Micros = 1_800_000_000_123_457;
+pub(super) const START: Micros = 1_800_000_000_123_457;
+/// Longer than the estimate of a server's clock lags here.
+const PATIENCE: Duration = Duration::from_secs(60);
 const DAY: Micros = 86_400 * SECOND;
 /// Where Redis keeps the counters of caller 1.
 const KEY: &str = "count/a%04%C0%00%02%01";
 const ALGORITHMS: [&str; 5] = ["rolling", "fixed", "calendar", "bucket", "concurrent"];
 
 /// A store whose clock the suite sets.
-struct Subject<S: Store, T> {
-    store: Arc<S>,
+pub(super) struct Subject<S: Store, T> {
+    pub(super) store: Arc<S>,
     connection: S::Connection,
     set_clock: T,
     lane: Arc<Lane>,
@@ -35,27 +37,36 @@ struct Subject<S: Store, T> {
 
 impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
     async fn new(store: S, set_clock: T) -> Self {
+        let store = Arc::new(store);
         // A job belongs to a lane, though these never travel by it.
-        let (store, stores) = (Arc::new(store), Stores::none(Duration::from_secs(20)));
+        let stores = Stores::none(Some(PATIENCE), NodeState::since(0));
         let lane = Link::open(Arc::clone(&store), &stores.context).await.lane(&[]);
-        Self { connection: store.connect(0).await.unwrap(), store, set_clock, lane }
+        drop(stores);
+        Self { connection: store.connect(0, Responses::default()).await.unwrap(), store, set_clock, lane }
     }
 
+    /// Each plan comes with whether a claim elsewhere refuses it.
     async fn run(&self, policy: &Arc<Policy>, plans: Vec<(Plan, bool)>, now: Micros) -> Vec<Plan> {
+        let plans = plans.into_iter().map(|(plan, refused)| (plan, refused, Vec::new()));
+        self.run_as(&Nodes::default(), policy, plans.collect(), now).await
+    }
+
+    pub(super) async fn run_as(
+        &self,
+        nodes: &Nodes,
+        policy: &Arc<Policy>,
+        plans: Vec<(Plan, bool, Vec<Share>)>,
+        now: Micros,
+    ) -> Vec<Plan> {
         (self.set_clock)(&self.store, &self.connection, now).await;
-        let job = |(plan, refused)| Job {
-            policy: Arc::clone(policy),
-            plan,
-            refused,
-            purpose: Purpose::Settle,
-            outcome: Outcome::Unknown,
-            expires: Instant::now(),
-            lane: Arc::clone(&self.lane),
-            reply: None,
-            _pending: None,
+        let job = |(plan, refused, shares)| {
+            let mut job = Job::new(Arc::clone(&self.lane), policy, plan, Purpose::Settle);
+            job.refused = refused;
+            job.shares = shares;
+            job
         };
         let mut jobs: Vec<_> = plans.into_iter().map(job).collect();
-        self.store.run(&self.connection, &mut jobs).await.unwrap();
+        self.store.run(&self.connection, nodes, &mut jobs).await.unwrap();
         assert!(jobs.iter().all(|job| job.outcome == Outcome::Done));
         jobs.iter().map(|job| job.plan.clone()).collect()
     }
@@ -71,6 +82,8 @@ impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
         }
         self.a_step_back_locks_no_one_out().await;
         self.a_reset_clears_one_caller().await;
+        self.shares_are_kept_apart_and_dropped_with_their_nodes().await;
+        self.leases_and_resets_are_kept().await;
     }
 
     async fn matches_memory(&self, seed: u64, steps: usize) {
@@ -156,9 +169,54 @@ impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
         assert!(self.charge(&policy, 42, START).await.fits);
         assert!(!self.charge(&policy, 43, START).await.fits);
     }
+
+    async fn shares_are_kept_apart_and_dropped_with_their_nodes(&self) {
+        let policy = Arc::new(super::policy("[budget.shared]\nlimit = 99\nwindow = \"1d\""));
+        let used = async |own, departed: &[u64], share: Option<u64>| {
+            let mut plan = super::plan(&policy, "/", 7);
+            plan.claims[0].mode = if share.is_some() { Mode::Peek } else { Mode::Enforce };
+            let share = share.map(|amount| Share { charges: vec![(0, amount)], ..Share::default() });
+            let nodes = Nodes { own, departed: departed.to_vec() };
+            self.run_as(&nodes, &policy, vec![(plan, false, Vec::from_iter(share))], START).await[0].claims[0]
+                .used
+        };
+        let first = (1 << 48) - 1;
+        assert_eq!([used(first, &[], None).await, used(2, &[], None).await], [1, 2]);
+        assert_eq!([used(first, &[], Some(5)).await, used(first, &[], Some(5)).await], [6, 6]);
+        assert_eq!(used(3, &[first], None).await, 7);
+        // Node 2 still has its share. That the first one has none shows in its charges being added again.
+        assert_eq!([used(2, &[], Some(1)).await, used(first, &[], Some(5)).await], [7, 12]);
+    }
+
+    async fn leases_and_resets_are_kept(&self) {
+        let check_in = async |node, lease, position| {
+            let lease = Some(Duration::from_millis(lease));
+            self.store.check_in(CheckIn { node, lease, position }).await.unwrap()
+        };
+        let first = check_in(1, 60_000, 0).await;
+        assert_eq!((first.old_lease, first.resets.len()), (None, 0));
+        assert_eq!(check_in(1, 1, 0).await.old_lease, first.new_lease);
+        // A real server's clock decides, if there is one.
+        while check_in(2, 60_000, 0).await.departed.is_empty() {
+            (self.set_clock)(&self.store, &self.connection, START + SECOND).await;
+        }
+        let late = check_in(1, 60_000, 0).await;
+        assert_eq!((late.new_lease, late.departed), (None, vec![1]));
+
+        for nonce in [5, 4] {
+            let id = ResetId { made: START / 1000, nonce };
+            self.store.log_reset(&Reset { id, target: Target::User("a b\"".into()) }).await.unwrap();
+        }
+        let log = check_in(2, 60_000, 0).await.resets;
+        assert_eq!(Vec::from_iter(log.iter().map(|(_, reset)| reset.id.nonce)), [5, 4]);
+        assert_eq!(
+            Vec::from_iter(check_in(2, 60_000, log[0].0).await.resets.iter().map(|(at, _)| *at)),
+            [log[1].0]
+        );
+    }
 }
 
-fn random_plan(policy: &Policy, random: &mut Rng) -> Plan {
+pub(super) fn random_plan(policy: &Policy, random: &mut Rng) -> Plan {
     use Mode::{Attempt, Enforce, Observe, Overdraw, Partial, Peek};
     let mut plan = super::plan(policy, "/", random.u8(..2));
     plan.lease();
@@ -171,11 +229,11 @@ fn random_plan(policy: &Policy, random: &mut Rng) -> Plan {
     plan
 }
 
-async fn redis(
+pub(super) async fn redis(
     server: &servers::Redis,
 ) -> Subject<Redis, impl AsyncFn(&Redis, &<Redis as Store>::Connection, Micros)> {
     let settings = RedisSettings::new(&server.url(), "").unwrap();
-    let store = Redis::new(settings, Duration::from_secs(20)).await.with_manual_clock();
+    let store = Redis::new(settings, PATIENCE).await.with_manual_clock();
     Subject::new(store, Redis::set_clock).await
 }
 
@@ -183,11 +241,11 @@ async fn sql_conforms(url: Option<&str>) {
     let (folder, clock) = (tempfile::tempdir().unwrap(), ManualClock::default());
     let database = Database::open(folder.path(), url).await.unwrap();
     let reader = crate::Clock::from(clock.clone());
-    let set_clock = async |_: &Sql, (): &(), now: Micros| clock.step_wall(now - reader.now().wall);
+    let set_clock = async |_: &Sql, _: &_, now: Micros| clock.step_wall(now - reader.now().wall);
     let subject = Subject::new(Sql::new(database.clone(), clock.clone().into()), set_clock).await;
     subject.conforms(150).await;
 
-    database.clear_counts(&[]).await.unwrap();
+    database.clear_counts(&[], 0).await.unwrap();
     let policy = Arc::new(super::policy("[budget.swept]\nlimit = 1\nwindow = \"1m\""));
     let now = crate::Clock::default().now().wall;
     for (caller, time) in [(1, now - 61 * SECOND), (2, now)] {

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use http::{HeaderMap, StatusCode};
 use quotagate_core::{Backend, Mode, Party, Plan, Verdict, Whose};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
-use super::network::{Condition, DEADLINE, Node, nodes};
+use super::network::{Condition, DEADLINE, Node, SLOW, nodes};
 use crate::Limiter;
 
 fn budget(name: &str, limit: u64, more: &str) -> String {
@@ -81,20 +81,6 @@ async fn a_remembered_refusal_leaves_cheaper_requests_alone() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_the_first_requests_wait_for_a_hung_store() {
-    let ([node], _) = nodes(&budget("api", 1000, "")).await;
-    node.set(Condition::Hanging);
-    let mut waits = Vec::new();
-    for _ in 0..100 {
-        let sent = Instant::now();
-        assert_eq!(node.ask("/", 1).await.backend, Backend::Fallback);
-        waits.extend(Some(sent.elapsed()).filter(|wait| !wait.is_zero()));
-        sleep(DEADLINE).await;
-    }
-    assert_eq!(waits, [DEADLINE]);
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_refund_and_a_reset_outlast_an_outage() {
     let ([a, b], _) = nodes(&budget("api", 5, "count = \"failures\"")).await;
     let mut receipt = a.ask("/", 1).await.receipt.unwrap();
@@ -159,7 +145,7 @@ async fn a_clean_stop_frees_the_slots() {
 #[tokio::test(start_paused = true)]
 async fn a_slot_that_no_one_waited_for_goes_back() {
     let ([node], _) = nodes(&budget("api", 1, "algorithm = \"concurrent\"")).await;
-    node.set(Condition::Slow);
+    node.set(SLOW);
     assert!(tokio::time::timeout(DEADLINE / 2, node.ask("/", 1)).await.is_err());
     node.set(Condition::Well);
     seconds(1).await;

@@ -1,8 +1,12 @@
 //! The suite that every store must pass, and several nodes in simulated time.
 
 #[cfg(all(feature = "redis", feature = "sql"))]
+mod agreement;
+mod catching_up;
+#[cfg(all(feature = "redis", feature = "sql"))]
 mod conformance;
 mod gates;
+mod health;
 mod network;
 mod simulation;
 

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use quotagate_core::{Backend, Ledger, Micros, Plan, SECOND};
+use quotagate_core::{Backend, Ledger, LedgerRow, Micros, Party, Plan, SECOND};
 use tokio::time::{Instant, sleep};
 
 use crate::clock::micros;
-use crate::stores::Stores;
 use crate::stores::job::{Job, Outcome};
 use crate::stores::link::Link;
-use crate::stores::store::{Fault, Store};
+use crate::stores::resets::Reset;
+use crate::stores::store::{CheckIn, CheckedIn, Fault, Nodes, Responses, Store};
+use crate::stores::{NodeState, Stores};
 use crate::{Decision, Limiter, ManualClock, Settings};
 
 pub(super) const TICK: Duration = Duration::from_millis(10);
@@ -26,71 +27,137 @@ pub(super) enum Condition {
     Well,
     Refusing,
     Hanging,
-    Slow,
+    /// Well, with this round trip.
+    Distant(Duration),
     /// Calls run, but their answers are lost.
     Mute,
 }
 
-#[derive(Default)]
+pub(super) const SLOW: Condition = Condition::Distant(DEADLINE.saturating_mul(2));
+
+/// All that a snapshot of the server holds.
+#[derive(Clone, Default)]
+pub(super) struct Data {
+    pub(super) rows: BTreeMap<Vec<u8>, LedgerRow>,
+    leases: BTreeMap<u64, i64>,
+    log_began: Option<i64>,
+    log: Vec<(i64, Reset)>,
+}
+
 pub(super) struct Server {
-    pub(super) rows: BTreeMap<Vec<u8>, Vec<u8>>,
+    pub(super) data: Data,
     pub(super) clock_error: Micros,
+    started: Instant,
+    /// A restart ends every connection.
+    restarts: u64,
+}
+
+impl Server {
+    pub(super) fn restart_with(&mut self, data: Data) {
+        self.data = data;
+        self.restarts += 1;
+    }
+
+    fn now(&self) -> Micros {
+        START + micros(self.started.elapsed()) + self.clock_error
+    }
 }
 
 pub(super) struct Path {
     server: Arc<Mutex<Server>>,
-    started: Instant,
-    pub(super) condition: Mutex<Condition>,
+    condition: Mutex<Condition>,
+}
+
+pub(super) struct Connection {
+    restarts: u64,
+    responses: Responses,
 }
 
 impl Path {
-    async fn travel(&self) -> Result<Condition, Fault> {
+    /// Runs `work` on the server. The error says whether it has run.
+    async fn call<T>(&self, work: impl FnOnce(&mut Server) -> Option<T>) -> Result<T, (Outcome, Fault)> {
         let condition = *self.condition.lock();
-        match condition {
-            Condition::Refusing => return Err("refused".into()),
+        let one_way = match condition {
+            Condition::Refusing => return Err((Outcome::NotRun, "refused".into())),
             Condition::Hanging => std::future::pending().await,
-            Condition::Slow => sleep(DEADLINE * 2).await,
-            Condition::Well | Condition::Mute => sleep(TICK / 10).await,
-        }
-        Ok(condition)
+            Condition::Distant(round_trip) => round_trip / 2,
+            Condition::Well | Condition::Mute => TICK / 10,
+        };
+        sleep(one_way).await;
+        let response = work(&mut self.server.lock());
+        sleep(one_way).await;
+        response.filter(|_| condition != Condition::Mute).ok_or((Outcome::Unknown, "cut off".into()))
+    }
+
+    async fn ask<T>(&self, work: impl FnOnce(&mut Server) -> T) -> Result<T, Fault> {
+        self.call(|server| Some(work(server))).await.map_err(|(_, fault)| fault)
     }
 }
 
 impl Store for Path {
-    type Connection = ();
+    type Connection = Connection;
     const BACKEND: Backend = Backend::Redis;
-    const CALLS_AT_ONCE: usize = 2;
+    const MOST_CALLS_AT_ONCE: usize = 128;
     const JOBS_PER_CALL: usize = 8;
-    const IS_WATCHED: bool = true;
+    const ROUND_TRIPS_PER_CALL: u32 = 1;
+    const IS_PER_THREAD: bool = true;
 
-    async fn connect(&self, _: usize) -> Result<(), Fault> {
-        self.travel().await.map(drop)
+    async fn connect(&self, _: usize, responses: Responses) -> Result<Connection, Fault> {
+        self.ask(|server| Connection { restarts: server.restarts, responses }).await
     }
 
-    async fn probe(&self, (): &()) -> Result<(), Fault> {
-        self.run(&(), &mut []).await
+    async fn probe(&self, connection: &Connection) -> Result<(), Fault> {
+        self.run(connection, &Nodes::default(), &mut []).await
     }
 
-    async fn run(&self, (): &(), jobs: &mut [Job]) -> Result<(), Fault> {
-        let travelled = self.travel().await;
-        let condition =
-            travelled.inspect_err(|_| jobs.iter_mut().for_each(|job| job.outcome = Outcome::NotRun))?;
-        let mut server = self.server.lock();
-        let now = START + micros(self.started.elapsed()) + server.clock_error;
-        let mut ledger = Ledger::new(server.rows.clone(), now);
-        jobs.iter_mut().for_each(|job| ledger.charge(&job.policy, &mut job.plan, job.refused));
-        server.rows.extend(ledger.changes().map(|(id, state, _)| (id, state)));
-        if condition == Condition::Mute {
-            return Err("cut off".into());
-        }
-        jobs.iter_mut().for_each(|job| job.outcome = Outcome::Done);
-        Ok(())
+    async fn run(&self, connection: &Connection, nodes: &Nodes, jobs: &mut [Job]) -> Result<(), Fault> {
+        let mut charge = |server: &mut Server| {
+            let ids = jobs.iter().flat_map(|job| Ledger::ids(&job.policy, &job.plan));
+            let rows: Vec<_> = ids.filter_map(|id| server.data.rows.get(&id).cloned()).collect();
+            let mut ledger = Ledger::new(rows, server.now(), nodes.own);
+            for job in jobs.iter_mut() {
+                ledger.replace_shares(&job.policy, &job.plan, &job.shares);
+                ledger.charge(&job.policy, &mut job.plan, job.refused);
+            }
+            server.data.rows.extend(ledger.changes(&nodes.departed).map(|(row, _)| (row.id.clone(), row)));
+        };
+        let result =
+            self.call(|server| (server.restarts == connection.restarts).then(|| charge(server))).await;
+        let outcome = result.as_ref().map_or_else(|(outcome, _)| *outcome, |()| Outcome::Done);
+        jobs.iter_mut().for_each(|job| job.outcome = outcome);
+        result.map(|()| connection.responses.add()).map_err(|(_, fault)| fault)
     }
 
-    async fn clear(&self, _: usize, prefix: &[u8]) -> Result<(), Fault> {
-        self.travel().await?;
-        self.server.lock().rows.retain(|id, _| !id.starts_with(prefix));
-        Ok(())
+    async fn clear(&self, _: usize, prefix: &[u8]) -> Result<u64, Fault> {
+        self.ask(|server| server.data.rows.extract_if(.., |id, _| id.starts_with(prefix)).count() as u64)
+            .await
+    }
+
+    async fn log_reset(&self, reset: &Reset) -> Result<(), Fault> {
+        self.ask(|server| {
+            let position = server.data.log.last().map_or(0, |(last, _)| last + 1).max(server.now());
+            server.data.log.push((position, reset.clone()));
+        })
+        .await
+    }
+
+    async fn check_in(&self, request: CheckIn) -> Result<CheckedIn, Fault> {
+        self.ask(|server| {
+            let now = server.now() / 1000;
+            let Data { leases, log_began, log, .. } = &mut server.data;
+            let old_lease = leases.get(&request.node).copied();
+            let lease = request.lease.filter(|_| old_lease.is_none_or(|ends| ends >= now));
+            let new_lease = lease.map(|lease| now + micros(lease) / 1000);
+            leases.extend(new_lease.map(|ends| (request.node, ends)));
+            CheckedIn {
+                old_lease,
+                new_lease,
+                departed: leases.iter().filter(|(_, ends)| **ends < now).map(|(node, _)| *node).collect(),
+                log_began: *log_began.get_or_insert(now - 1),
+                resets: log.iter().filter(|(position, _)| *position > request.position).cloned().collect(),
+            }
+        })
+        .await
     }
 }
 
@@ -101,6 +168,35 @@ pub(super) struct Node {
 }
 
 impl Node {
+    /// Its clock follows tokio's.
+    pub(super) async fn start(
+        server: &Arc<Mutex<Server>>,
+        policy: &str,
+        timeout: Option<Duration>,
+        condition: Condition,
+    ) -> Arc<Self> {
+        let started = server.lock().started;
+        let clock = ManualClock::default();
+        clock.step_wall(START);
+        let ticking = clock.clone();
+        tokio::spawn(async move {
+            let mut ticks = tokio::time::interval_at(started + TICK, TICK);
+            loop {
+                ticks.tick().await;
+                ticking.advance(micros(TICK));
+            }
+        });
+        let path = Arc::new(Path { server: Arc::clone(server), condition: Mutex::new(condition) });
+        let mut stores = Stores::none(timeout, NodeState::since(0));
+        stores.shared = Some(Link::open(Arc::clone(&path), &stores.context).await);
+        let settings = Settings { clock: clock.clone().into(), ..Settings::default() };
+        Arc::new(Self {
+            limiter: Limiter::beside(super::policy(policy), settings, stores).await,
+            clock,
+            path,
+        })
+    }
+
     pub(super) async fn ask(&self, path: &str, caller: u8) -> Decision {
         self.ask_for(path, caller, |_| {}).await
     }
@@ -112,6 +208,13 @@ impl Node {
         self.limiter.charge(&policy, plan, self.limiter.now()).await
     }
 
+    /// What a caller has spent of a budget.
+    pub(super) async fn used(&self, budget: &str, caller: u8) -> u64 {
+        let standings =
+            self.limiter.standings(Party::Anonymous, Some([192, 0, 2, caller].into()), None).await;
+        standings.iter().find(|standing| standing.budget == budget).unwrap().used
+    }
+
     pub(super) fn set(&self, condition: Condition) {
         *self.path.condition.lock() = condition;
     }
@@ -121,28 +224,23 @@ impl Node {
     }
 }
 
-/// Nodes on one server. Their clocks follow tokio's.
+pub(super) fn server() -> Arc<Mutex<Server>> {
+    let server = Server { data: Data::default(), clock_error: 0, started: Instant::now(), restarts: 0 };
+    Arc::new(Mutex::new(server))
+}
+
+/// Nodes near one server, with the default timeout.
 pub(super) async fn nodes<const N: usize>(policy: &str) -> ([Arc<Node>; N], Arc<Mutex<Server>>) {
-    let (server, started, mut nodes) = (Arc::default(), Instant::now(), Vec::new());
-    for _ in 0..N {
-        let path = Arc::new(Path { server: Arc::clone(&server), started, condition: Mutex::default() });
-        let (mut stores, clock) = (Stores::none(DEADLINE), ManualClock::default());
-        stores.shared = Some(Link::open(Arc::clone(&path), &stores.context).await);
-        clock.step_wall(START);
-        let settings = Settings { clock: clock.clone().into(), ..Settings::default() };
-        nodes.push(Arc::new(Node {
-            limiter: Limiter::beside(super::policy(policy), settings, stores),
-            clock,
-            path,
-        }));
-    }
-    let clocks: Vec<_> = nodes.iter().map(|node| node.clock.clone()).collect();
-    tokio::spawn(async move {
-        let mut ticks = tokio::time::interval_at(started + TICK, TICK);
-        loop {
-            ticks.tick().await;
-            clocks.iter().for_each(|clock| clock.advance(micros(TICK)));
-        }
-    });
+    nodes_with(policy, None, Condition::Well).await
+}
+
+pub(super) async fn nodes_with<const N: usize>(
+    policy: &str,
+    timeout: Option<Duration>,
+    condition: Condition,
+) -> ([Arc<Node>; N], Arc<Mutex<Server>>) {
+    let server = server();
+    let starting = (0..N).map(|_| Node::start(&server, policy, timeout, condition));
+    let nodes = futures_util::future::join_all(starting).await;
     (std::array::from_fn(|index| Arc::clone(&nodes[index])), server)
 }

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use quotagate_core::{Backend, Party, SECOND, Verdict};
 use tokio::time::{Instant, sleep};
 
-use super::network::{Condition, DEADLINE, TICK, nodes};
+use super::network::{Condition, DEADLINE, SLOW, TICK, nodes_with};
 
 const LIMIT: usize = 20;
 const WINDOW: Duration = Duration::from_secs(6);
@@ -38,7 +38,8 @@ struct Request {
 
 /// Returns the requests, and how many the store counted.
 async fn run(seed: u64, faults: bool) -> (Vec<Request>, u64) {
-    let (mut random, (nodes, server)) = (Rng::with_seed(seed), nodes::<3>(POLICY).await);
+    let (mut random, (nodes, server)) =
+        (Rng::with_seed(seed), nodes_with::<3>(POLICY, Some(DEADLINE), Condition::Well).await);
     let mut asking = Vec::new();
     for tick in 0..FAULTY_TICKS + RECOVERY_TICKS + 200 {
         let node = random.usize(..3);
@@ -46,13 +47,11 @@ async fn run(seed: u64, faults: bool) -> (Vec<Request>, u64) {
             0 => nodes[node].clock.step_wall(random.i64(-200_000..200_000) * SECOND),
             _ if !faults || tick > FAULTY_TICKS => {}
             _ if tick == FAULTY_TICKS => nodes.iter().for_each(|node| node.set(Condition::Well)),
-            1 => server.lock().rows.clear(),
+            1 => server.lock().data.rows.clear(),
             2 => server.lock().clock_error = random.i64(-200_000..200_000) * SECOND,
             3..=6 => nodes[node].set(Condition::Well),
-            event @ 7..=10 => nodes[node].set(
-                [Condition::Refusing, Condition::Hanging, Condition::Slow, Condition::Mute]
-                    [event as usize - 7],
-            ),
+            event @ 7..=10 => nodes[node]
+                .set([Condition::Refusing, Condition::Hanging, SLOW, Condition::Mute][event as usize - 7]),
             _ => {}
         }
         let greedy = std::iter::repeat_n(GREEDY, if random.u8(..8) == 0 { random.usize(1..5) } else { 0 });

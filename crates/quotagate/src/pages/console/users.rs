@@ -2,7 +2,8 @@
 
 use askama::Template;
 use axum::response::{IntoResponse, Redirect, Response};
-use quotagate_db::{Reset, User, UserUpdate};
+use quotagate_core::Whose;
+use quotagate_db::{User, UserUpdate};
 use quotagate_insight::words::rate;
 
 use crate::admin::{Failure, Result};
@@ -78,8 +79,8 @@ pub(in crate::pages) async fn set(visit: &Visit<'_>) -> Result<Response> {
 
 pub(in crate::pages) async fn reset(visit: &Visit<'_>) -> Result<Response> {
     let id = visit.fields.required("id")?;
-    visit.admin.reset(visit.call, Reset::User(id.into())).await?;
-    Ok(back_to(id, "reset"))
+    let cleared = visit.admin.reset(visit.call, Whose::User(id)).await?;
+    Ok(back_to(id, if cleared.is_empty() { "reset-nothing" } else { "reset" }))
 }
 
 fn back_to(id: &str, done: &str) -> Response {

@@ -12,9 +12,9 @@ local deadline, has_sums, term_count, shape_count, request_count, cursor = read(
 ---@type Terms[]
 local terms = {}
 for index = 1, term_count do
-  local id, algorithm, mode, window, limit, capacity, cost, ends, next_ends, undo, undo_stamp
-  id, algorithm, mode, window, limit, capacity, cost, ends, next_ends, undo, undo_stamp, cursor =
-    read('<dBBdddddddd', input, cursor)
+  local id, owner, algorithm, mode, window, limit, capacity, cost, ends, next_ends, undo, undo_stamp
+  id, owner, algorithm, mode, window, limit, capacity, cost, ends, next_ends, undo, undo_stamp, cursor =
+    read('<ddBBdddddddd', input, cursor)
   if ends <= clock then ends = next_ends end
   if ends <= clock or ends > clock + 2 * window then ends = clock + window end
   -- A bucket owes no more than its burst and one window's worth.
@@ -22,7 +22,7 @@ for index = 1, term_count do
   terms[index] = {
     id = id, algorithm = algorithm, mode = mode, window = window, limit = limit, capacity = capacity,
     cost = cost, ends = ends, undo = undo, undo_stamp = undo_stamp, life = life,
-    cell = math.max(math.floor(window / CELLS), 1),
+    cell = math.max(math.floor(window / CELLS), 1), owner = id < 0 and owner,
   }
 end
 
@@ -30,7 +30,7 @@ end
 ---@type Shape[]
 local shapes = {}
 for index = 1, shape_count do
-  local shape, count = {by_id = {}, matches = {}, longest = 0}
+  local shape, count = {by_id = {}, matches = {}, longest = 0, shares = 0}
   count, cursor = read('<I4', input, cursor)
   for position = 1, count do
     local t, cost
@@ -42,6 +42,8 @@ for index = 1, shape_count do
     }
     shape.by_id[t.id] = shape[position]
     if t.algorithm == CONCURRENT then shape.has_slots = true end
+    if t.owner then shape.shares = shape.shares + 1 end
+    if t.owner and t.algorithm == FIXED then shape.has_fixed_share = true end
     if t.life > shape.longest then shape.longest = t.life end
   end
   shapes[index] = shape
@@ -79,7 +81,9 @@ local stored = {}
 if has_starts_only then
   for index = 1, #keys do
     local shape = shapes[shape_of[index]]
-    shape.start_ends = shape.start_ends or tostring(HEADER_SIZE + (#shape + 1) * (HEAD_SIZE + NAME_SIZE))
+    -- There is room for another budget's counter, and for two other nodes' shares.
+    shape.start_ends = shape.start_ends
+      or tostring(HEADER_SIZE + (#shape + 1 + 2 * shape.shares) * (HEAD_SIZE + NAME_SIZE))
     local start = redis.pcall('GETRANGE', keys[index], '0', shape.start_ends)
     stored[index] = #start > 0 and start
   end
@@ -136,6 +140,21 @@ end
 -- For a batch that fits whole: each counter's `used` before its sum was charged, its reset and its stamp.
 ---@type number[]
 local figures = {}
+
+-- Whether each share of a fixed window started with its total. If not, it must be charged in turn.
+---@param shape Shape
+---@param figured integer
+---@return boolean
+local function shares_agree(shape, figured)
+  for _, claim in ipairs(shape) do
+    local t = claim.terms
+    if t.owner and t.algorithm == FIXED
+      and figures[figured + claim.figure + 2] ~= figures[figured + shape.by_id[t.owner].figure + 2] then
+      return false
+    end
+  end
+  return true
+end
 
 ---@param figured integer
 ---@return string

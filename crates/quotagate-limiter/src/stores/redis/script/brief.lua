@@ -60,10 +60,11 @@ local function match(shape, value, count, layout)
     id, life, at = read('<dd', value, at)
     local claim = shape.by_id[id]
     if claim and claim.life == life then met = met + 1 end
+    if not claim and id >= 0 then claims.has_others = true end
     claims[position], found = claim or false, digest(found, id, life)
   end
   if met ~= #shape or found ~= layout then return end
-  shape.matches[layout], claims.has_others = claims, met < count
+  shape.matches[layout] = claims
   return claims
 end
 
@@ -183,6 +184,7 @@ local function charge_briefly()
       if not row and has_starts_only then
         row, lasts = charge_row(shape, whole_row(index) --[[@as string]], figured)
       end
+      if row and shape.has_fixed_share and not shares_agree(shape, figured) then return end
     else
       local first = shape.first or first_row(shape)
       if first then

@@ -139,6 +139,7 @@ local function counting()
   ---@param stamp number
   ---@return boolean
   local function holds(t, held, stamp)
+    if t.algorithm == FIXED or t.algorithm == CALENDAR then return held <= stamp end
     return held == stamp or t.algorithm == ROLLING and held > stamp and held - held % t.cell <= stamp
   end
 
@@ -157,17 +158,8 @@ local function counting()
         if c.stamp > c.now then c.stamp, amount = c.stamp - time_to_drain(t, 1), amount - 1 end
       end
     end
-    if t.algorithm == BUCKET or holds(t, c.stamp, stamp) then
-      amount = min(amount, c.amount)
-      c.total, c.amount, c.row.changed = c.total - amount, c.amount - amount, true
-      if c.amount == 0 and c.older > 0 then
-        local tail = older_charges(c)
-        c.stamp, c.amount = older_charge(c, #tail - ENTRY + 1)
-        set_older_charges(c, sub(tail, 1, -ENTRY - 1))
-      end
-      return
-    end
-    local tail = older_charges(c)
+    -- Under a window that a reload has lengthened, several charges can hold it. It is in the first of them.
+    local tail = stamp < c.stamp and older_charges(c) or ''
     for position = 1, #tail, ENTRY do
       local held_stamp, held = older_charge(c, position)
       if holds(t, held_stamp, stamp) then
@@ -175,6 +167,15 @@ local function counting()
         local rest = held > amount and pack('<dd', held_stamp, held - amount) or ''
         c.total, c.row.changed = c.total - amount, true
         return set_older_charges(c, sub(tail, 1, position - 1) .. rest .. sub(tail, position + ENTRY))
+      end
+    end
+    if t.algorithm == BUCKET or holds(t, c.stamp, stamp) then
+      amount = min(amount, c.amount)
+      c.total, c.amount, c.row.changed = c.total - amount, c.amount - amount, true
+      if c.amount == 0 and c.older > 0 then
+        tail = older_charges(c)
+        c.stamp, c.amount = older_charge(c, #tail - ENTRY + 1)
+        set_older_charges(c, sub(tail, 1, -ENTRY - 1))
       end
     end
   end
@@ -191,6 +192,19 @@ local function counting()
     end
   end
 
-  return used, add, time_until, refund, refund_newest
+  -- A sliding window's charges, oldest first. Call `used` first.
+  ---@param c Counter
+  ---@return Charge[]
+  local function live_charges(c)
+    local charges = {}
+    for position = 1, #older_charges(c), ENTRY do
+      local stamp, amount = older_charge(c, position)
+      charges[#charges + 1] = {stamp = stamp, amount = amount}
+    end
+    if c.amount > 0 then charges[#charges + 1] = {stamp = c.stamp, amount = c.amount} end
+    return charges
+  end
+
+  return used, add, time_until, refund, refund_newest, empty, live_charges, drained_since
 end
 

@@ -1,9 +1,7 @@
 -- Decides a batch of requests, each all or nothing, on counters of any kind.
 
 local ENFORCE, ATTEMPT, OBSERVE, OVERDRAW, PEEK, PARTIAL = 0, 1, 2, 3, 4, 5
-local NEWEST = -2 ^ 63
-
-local used, add, time_until, refund, refund_newest = counting() -- luacheck: ignore 411 (brief.lua's may be unset)
+local FITS, REFUND_MISSED = 1, 2
 
 -- Opens a key's row, and adds the counters that its shape names to `counters`.
 ---@param index integer
@@ -18,8 +16,11 @@ local function load(index, counters)
   end
   for position = 1, #shape do
     local claim = shape[position]
-    local c = found[claim] or new_counter(row, claim.terms.id, 0, 0, 0, 0, 0, 0, false)
-    c.terms, counters[loaded + position] = claim.terms, c
+    local t = claim.terms
+    if t.owner and not found[claim] then drop_departed(row, t.owner) end
+    local c = found[claim] or new_counter(row, t.id, 0, 0, 0, 0, 0, 0, false)
+    c.terms, counters[loaded + position], found[claim] = t, c, c
+    if t.owner then found[by_id[t.owner]].share = c end
   end
   return row
 end
@@ -60,6 +61,7 @@ local function decide_together()
         local stamp = add(c, t, sum)
         figures[figure], figures[figure + 1], figures[figure + 2] = spent, time_until(c, t, spent + sum - 1), stamp
       end
+      if shape.has_fixed_share and not shares_agree(shape, figured) then return end
       stage(index, row)
     end
     figured = figured + 3 * #shape
@@ -72,10 +74,10 @@ local function decide_in_turn()
   local rows, counters = {}, {}
   for index = 1, #keys do rows[index] = load(index, counters) end
   local replies, replied = {pack('<dB', clock, clock > deadline and LATE or IN_TURN)}, 1
-  local claim_counter, claim_terms, claim_used = {}, {}, {}
+  local claim_counter, claim_terms, claim_used, claim_flags = {}, {}, {}, {}
   for _ = 1, request_count do
-    local perishable, refused, count
-    perishable, refused, count, cursor = read('<BBI4', input, cursor)
+    local perishable, refused, has_shares, count
+    perishable, refused, has_shares, count, cursor = read('<BBBI4', input, cursor)
     -- A server that was frozen must not charge requests that were decided without it long ago.
     if perishable == 1 and clock > deadline then cursor, count = cursor + 8 * count, 0 end
     local admitted = refused == 0
@@ -83,7 +85,14 @@ local function decide_in_turn()
       local c, t
       c, t, cursor = read('<I4I4', input, cursor)
       c, t = counters[c], terms[t]
-      if t.undo > 0 then (t.undo_stamp == NEWEST and refund_newest or refund)(c, t, t.undo, t.undo_stamp) end
+      claim_flags[index] = 0
+      if c.share then
+        expire_both(c, t)
+        if has_shares == 1 then replace_share(c, t) end
+        if t.undo > 0 and not refund_both(c, t) then claim_flags[index] = REFUND_MISSED end
+      elseif t.undo > 0 then
+        give_back(c, t, t.undo, t.undo_stamp)
+      end
       local spent = used(c, t)
       if t.mode <= ATTEMPT and t.cost > 0 and t.cost > t.capacity - spent then admitted = false end
       claim_counter[index], claim_terms[index], claim_used[index] = c, t, spent
@@ -99,13 +108,18 @@ local function decide_in_turn()
         granted = math.min(cost, capacity - spent)
       end
       if granted > 0 then stamp, spent = add(c, t, granted), spent + granted else granted = 0 end
+      if granted > 0 and c.share then
+        add(c.share --[[@as Counter]], t, granted)
+        align_fixed_window(c, t)
+      end
       local target = (spent < capacity and spent or capacity) - 1
       local waits = mode == PEEK or not admitted and mode <= ATTEMPT
       if waits and cost > 0 and cost <= capacity and cost > capacity - spent then
         target = capacity - cost
       end
       replied = replied + 1
-      replies[replied] = pack('<Bdddd', fits and 1 or 0, granted, spent, time_until(c, t, target), stamp)
+      local flags = claim_flags[index] + (fits and FITS or 0)
+      replies[replied] = pack('<Bdddd', flags, granted, spent, time_until(c, t, target), stamp)
     end
   end
   for index, row in ipairs(rows) do stage(index, row) end

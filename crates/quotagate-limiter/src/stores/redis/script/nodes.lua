@@ -5,7 +5,8 @@ local now, lease = time[1] * 1000 + math.floor(time[2] / 1000), tonumber(ARGV[2]
 ---@return string
 local function text(number) return string.format('%.0f', number) end
 
-if redis.call('TYPE', KEYS[1]).ok ~= 'zset' then redis.call('DEL', KEYS[1]) end
+local kind = redis.call('TYPE', KEYS[1]).ok
+if kind ~= 'zset' and kind ~= 'none' then redis.call('DEL', KEYS[1]) end
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', text(now))
 -- Entries from before the clock stepped back.
 redis.call('ZREMRANGEBYSCORE', KEYS[1], text(now + 60000), '+inf')

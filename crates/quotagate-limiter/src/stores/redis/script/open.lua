@@ -13,7 +13,7 @@
 local function new_counter(row, id, life, total, oldest, stamp, amount, older, tail_at)
   local c = {
     id = id, life = life, total = total, oldest = oldest, stamp = stamp, amount = amount, older = older,
-    tail = false, tail_at = tail_at, row = row, now = row.now, terms = false,
+    tail = false, tail_at = tail_at, row = row, now = row.now, terms = false, share = false,
   }
   row[#row + 1] = c
   return c
@@ -31,7 +31,7 @@ local function new_row(value, now, lead, kept, changed)
 end
 
 ---@param value string|false
----@param present? number
+---@param present number
 ---@return Row|false|nil
 local function sound_row(value, present)
   if not value or #value < HEADER_SIZE then return end
@@ -39,7 +39,6 @@ local function sound_row(value, present)
   local name_at = at + count * HEAD_SIZE
   local tail_at, found = name_at + count * NAME_SIZE, 0
   if not (version == VERSION and tail_at <= #value + 1 and seen < 2 ^ 53 and lead >= 0 and lead <= seen) then return end
-  present = present or seen - lead
   local now = present + lead < seen and seen or present + lead
   local row = new_row(value, now, now - present, kept, present + lead < seen)
   for _ = 1, count do
@@ -56,13 +55,12 @@ local function sound_row(value, present)
   return found == layout and tail_at == #value + 1 and row
 end
 
--- The counters of a row, in a list. One that is absent, damaged or foreign has none. With no `present`, no
--- time has passed since it was written.
+-- The counters of a row, in a list. One that is absent, damaged or foreign has none.
 ---@param value string|false
----@param present? number
+---@param present number
 ---@return Row
 local function open(value, present)
-  return sound_row(value, present) or new_row('', present --[[@as number]], 0, 0, false)
+  return sound_row(value, present) or new_row('', present, 0, 0, false)
 end
 
 -- What to write of a row, and whether that is all of it. It leaves out the counters that are empty or have

@@ -11,9 +11,10 @@
 --
 -- `stamp` and `amount` are a counter's newest charge, which lasts for `life`. `older` is the number of
 -- others, and `oldest` the first stamp of all. Most charges change only the heads, which come first so
--- that they can be written alone. The id of a `concurrent` counter is odd.
+-- that they can be written alone. The id of a `concurrent` counter is odd, and that of a node's share
+-- of a counter is negative.
 
--- luacheck: push ignore 211/unpack 211/rep 211/SECOND 211/MAX_ARGUMENTS (clear.lua needs none of these)
+-- luacheck: push ignore 211/unpack 211/rep 211/MAX_ARGUMENTS (clear.lua needs none of these)
 local pack, read, call, unpack, sub, rep = struct.pack, struct.unpack, redis.call, unpack, string.sub, string.rep
 
 local VERSION, HEADER, HEADER_SIZE, HEAD, HEAD_SIZE, NAME_SIZE, ENTRY = 1, '<BHdddd', 35, '<ddddH', 34, 16, 16

@@ -3,6 +3,7 @@
 
 ---@class (exact) Terms How a counter is to be counted and charged.
 ---@field id number
+---@field owner number|false For this node's share of a counter, that counter's id.
 ---@field algorithm integer
 ---@field mode integer
 ---@field window number
@@ -28,6 +29,8 @@
 ---@field by_id table<number, Claim>
 ---@field matches table<number, Match> By layout.
 ---@field longest number The longest life of a claim.
+---@field shares integer How many of them are this node's shares.
+---@field has_fixed_share? boolean Whether one of those is of a fixed window.
 ---@field has_slots? boolean Whether a claim is `concurrent`.
 ---@field start_ends? string How far to read of a long row.
 ---@field first? FirstRow
@@ -35,7 +38,7 @@
 ---@class (exact) Match A shape's claims, in the order of a stored row's counters.
 ---@field [integer] Claim|false
 ---@field format string Packs the header and the heads.
----@field has_others? boolean Whether a counter has no claim.
+---@field has_others? boolean Whether a counter that is no share has no claim.
 
 ---@class (exact) FirstRow What a shape makes of an absent key.
 ---@field row string
@@ -64,3 +67,8 @@
 ---@field row Row
 ---@field now number
 ---@field terms Terms|false False if the batch has no claim on it.
+---@field share Counter|false This node's share of it, if the budget is a long-term one.
+
+---@class (exact) Charge
+---@field stamp number
+---@field amount number

@@ -1,0 +1,130 @@
+//! A node's share of a stored counter: what it has admitted itself, as its memory knows it.
+
+use foldhash::HashMap;
+
+use super::counter::{Charge, Counter};
+use super::known::{Kind, note_terms};
+use super::shard::{Row, Shard};
+use super::terms::Terms;
+use super::{Algorithm, Counters};
+use crate::plan::{Claim, Mode, Plan};
+use crate::policy::{Budget, Policy};
+use crate::subject::Subject;
+use crate::time::{Micros, Now, SECOND};
+
+/// A window that ends sooner than this may have ended in the store by the time that a share arrives.
+const ABOUT_TO_END: Micros = 5 * SECOND;
+
+/// What a node has spent of one counter.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Share {
+    /// Each charge's age and amount, oldest first.
+    pub charges: Vec<(Micros, u64)>,
+    /// The most by which the store's copy may be lowered. Any further difference is taken for charges that
+    /// memory has forgotten, in a crash or at its cap.
+    pub refunded: u64,
+    /// Whether the store's total may hold these charges already, but not as this node's.
+    pub may_be_counted: bool,
+}
+
+/// Reads the shares of some of a policy's budgets.
+pub struct Shares<'a> {
+    counters: &'a Counters,
+    /// By id, each with its position in the policy.
+    budgets: HashMap<u32, (u32, &'a Budget)>,
+}
+
+impl Counters {
+    /// A reader for the shares of the chosen budgets.
+    pub fn shares<'a>(&'a self, policy: &'a Policy, chosen: impl Fn(&Budget) -> bool) -> Shares<'a> {
+        let budgets = (0..).zip(&policy.budgets).filter(|(_, budget)| chosen(budget));
+        Shares { counters: self, budgets: budgets.map(|(at, budget)| (budget.id, (at, budget))).collect() }
+    }
+
+    /// Notes that the chosen claims' `granted` units are being refunded, which a store may miss.
+    pub fn note_refunds(&self, policy: &Policy, plan: &Plan, now: Now, chosen: impl Fn(&Claim) -> bool) {
+        for claim in plan.claims.iter().filter(|claim| claim.granted > 0 && chosen(claim)) {
+            let budget = policy.budget_of(claim);
+            self.with_row(plan.subject(claim).0, now, |shard, row| {
+                let id = Kind::Refunded.id(budget);
+                let earlier = shard.counter(row, id).used(&note_terms(budget, now.steady));
+                put_note(shard, row, id, earlier.saturating_add(claim.granted), now);
+            });
+        }
+    }
+
+    /// Notes the limits of a charged plan's long-term buckets, without which their shares cannot be read.
+    #[inline]
+    pub fn note_limits(&self, policy: &Policy, plan: &Plan, now: Now) {
+        for claim in &plan.claims {
+            let budget = policy.budget_of(claim);
+            if matches!(budget.algorithm, Algorithm::Bucket { .. })
+                && budget.is_long_term()
+                && claim.granted > 0
+            {
+                self.with_row(plan.subject(claim).0, now, |shard, row| {
+                    put_note(shard, row, Kind::Limit.id(budget), claim.limit, now);
+                });
+            }
+        }
+    }
+}
+
+fn put_note(shard: &mut Shard, row: &mut Row, id: u32, amount: u64, now: Now) {
+    let newest = Charge { stamp: now.steady, amount: amount.min(Counter::MAX_TOTAL) };
+    shard.put(row, id, &Counter { newest, ..Counter::default() });
+}
+
+impl Shares<'_> {
+    /// Whether no budget was chosen.
+    pub fn is_empty(&self) -> bool {
+        self.budgets.is_empty()
+    }
+
+    /// The chosen subjects that have a share, in one of [`Counters::PARTS`].
+    pub fn subjects(&self, part: usize, chosen: impl Fn(Subject) -> bool) -> Vec<Box<[u8]>> {
+        let shard = self.counters.shards()[part].lock();
+        let has_share = |&position: &u32| shard.counters(position).any(|(id, _)| self.budget(id).is_some());
+        let subjects =
+            shard.positions().into_iter().filter(has_share).map(|position| shard.subject(position));
+        subjects.filter(|subject| chosen(Subject(subject))).map(Box::from).collect()
+    }
+
+    /// A subject's shares, and a plan that has a peek at the counter of each.
+    pub fn of(&self, subject: Subject, now: Now) -> (Plan, Vec<Share>) {
+        let mut plan = Plan::for_subject(subject);
+        let mut shares = Vec::new();
+        self.counters.with_row(subject.0, now, |shard, row| {
+            let mut budgets: Vec<_> = shard.ids(row).filter_map(|id| self.budget(id)).collect();
+            budgets.dedup_by_key(|(position, _)| *position);
+            for (position, budget) in budgets {
+                let noted = shard.counter(row, Kind::Limit.id(budget)).total();
+                let limit = if noted > 0 { noted } else { budget.lowest_limit() };
+                let spent = shard.counter(row, budget.id).live_charges(&Terms::of(budget, limit, now.steady));
+                let charges: Vec<_> =
+                    spent.iter().map(|held| (now.steady - held.stamp, held.amount)).collect();
+                if charges.first().is_some_and(|&(age, _)| is_about_to_end(budget, age)) {
+                    continue;
+                }
+                let mut refunded = shard.counter(row, Kind::Refunded.id(budget));
+                let refunded = refunded.used(&note_terms(budget, now.steady));
+                shares.push(Share { charges, refunded, may_be_counted: false });
+                plan.claims.push(Claim { budget: position, mode: Mode::Peek, limit, ..Claim::default() });
+            }
+        });
+        (plan, shares)
+    }
+
+    fn budget(&self, id: u32) -> Option<(u32, &Budget)> {
+        let kind = Kind::of(id);
+        self.budgets
+            .get(&(id - kind as u32))
+            .copied()
+            .filter(|_| matches!(kind, Kind::Spent | Kind::Refunded))
+    }
+}
+
+fn is_about_to_end(budget: &Budget, age: Micros) -> bool {
+    matches!(budget.algorithm, Algorithm::Fixed | Algorithm::Calendar(_))
+        && budget.window - age < ABOUT_TO_END.min(budget.window / 10)
+}

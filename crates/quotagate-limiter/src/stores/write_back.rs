@@ -1,0 +1,159 @@
+//! Writing this node's shares back to a store, a round of subjects at a time.
+
+use std::collections::{BTreeSet, HashSet};
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use quotagate_core::{Counters, Shares, Subject};
+use tokio::time::{Instant, sleep};
+
+use super::Stores;
+use super::backlog::Prefixes;
+use super::job::{Job, Purpose};
+use super::lane::{Lane, QUEUE};
+use super::link::{Link, LinkState};
+use super::pause::Subjects;
+use crate::Limiter;
+
+const SMALLEST_ROUND: usize = 256;
+const LARGEST_ROUND: usize = QUEUE * 3 / 4;
+/// Requests for a round's subjects wait for it, so its size is chosen to take this long besides its round trips.
+const ROUND_TIME: Duration = Duration::from_millis(50);
+
+pub(super) struct WriteBack {
+    link: Arc<LinkState>,
+    /// The subjects to write next, last first.
+    subjects: Vec<Box<[u8]>>,
+    /// Those still to be found in memory, from `next_part` on.
+    prefixes: Prefixes,
+    next_part: usize,
+    round_size: usize,
+}
+
+impl WriteBack {
+    pub(super) fn new(link: &Link) -> Self {
+        Self {
+            link: Arc::clone(&link.state),
+            subjects: Vec::new(),
+            prefixes: Prefixes::default(),
+            next_part: 0,
+            round_size: 4 * SMALLEST_ROUND,
+        }
+    }
+
+    /// New prefixes wait until memory has been searched for the earlier ones, so that each search ends.
+    pub(super) fn take_backlog(&mut self) {
+        if self.subjects.len() < LARGEST_ROUND {
+            self.subjects.extend(self.link.backlog.take_subjects());
+        }
+        if self.prefixes.is_empty() {
+            self.prefixes = self.link.backlog.take_prefixes();
+            self.next_part = 0;
+        }
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.subjects.is_empty() && self.prefixes.is_empty()
+    }
+
+    /// Lets the backlog show whether work is left.
+    pub(super) fn abandon(self) {
+        if !self.is_done() {
+            self.link.backlog.add_prefix(Vec::new());
+        }
+    }
+
+    /// Returns whether the store took it. `unshared` names the budgets whose charges it may hold already.
+    pub(super) async fn next_round(
+        &mut self,
+        limiter: &Limiter,
+        stores: &Stores,
+        link: &Link,
+        unshared: &BTreeSet<String>,
+    ) -> bool {
+        if !self.is_possible() {
+            return false;
+        }
+        let policy = limiter.policy();
+        let shares = limiter.counters().shares(&policy, |budget| stores.shares_in(link, budget));
+        self.find_subjects(&shares).await;
+        let first = self.subjects.len().saturating_sub(self.round_size);
+        let round: Arc<Subjects> = Arc::new(self.subjects[first..].iter().cloned().collect());
+        if round.is_empty() {
+            return true;
+        }
+
+        let started = Instant::now();
+        let failed = pin!(link.state.health.outage_began.notified());
+        let paused = link.state.pause.begin(Arc::clone(&round));
+        let is_drained = tokio::select! {
+            () = paused.drained.cancelled() => true,
+            () = failed => false,
+            () = sleep(stores.context.timeouts.call) => false,
+        };
+        if !is_drained || !self.is_possible() {
+            return false;
+        }
+        let drain_time = started.elapsed();
+
+        let budgets = (0..).zip(policy.budgets());
+        let unshared: HashSet<u32> =
+            budgets.filter(|(_, budget)| unshared.contains(&budget.identity())).map(|(at, _)| at).collect();
+        link.state.written_back.store(i64::MAX, Relaxed);
+        let mut jobs = Vec::with_capacity(round.len());
+        for subject in round.iter() {
+            let (plan, mut shares) = shares.of(Subject(subject), limiter.now());
+            for (claim, share) in plan.claims.iter().zip(&mut shares) {
+                share.may_be_counted = unshared.contains(&claim.budget);
+            }
+            if !shares.is_empty() {
+                let mut job = Job::new(link.lane(subject), &policy, plan.clone(), Purpose::Ask);
+                job.shares = shares;
+                jobs.push((plan, Lane::send(job)));
+            }
+        }
+        let mut is_written = true;
+        for (mut plan, mut sent) in jobs {
+            match sent.answer(None).await {
+                Ok(claims) => {
+                    // The store's window may be one that another node opened earlier.
+                    plan.claims = claims;
+                    limiter.counters().end_windows_at_reset(&policy, &mut plan, limiter.now());
+                }
+                Err(_) => is_written = false,
+            }
+        }
+        link.state.written_back.store(limiter.now().wall / 1000, Relaxed);
+        drop(paused);
+
+        let allowed = ROUND_TIME + 4 * link.state.health.round_trip() + drain_time;
+        let scale = allowed.div_duration_f64(started.elapsed() - drain_time).min(4.0);
+        if is_written {
+            self.subjects.truncate(first);
+        }
+        if !is_written || round.len() > self.round_size / 2 {
+            let size = self.round_size as f64 * if is_written { scale } else { 0.25 };
+            self.round_size = (size as usize).clamp(SMALLEST_ROUND, LARGEST_ROUND);
+        }
+        is_written
+    }
+
+    fn is_possible(&self) -> bool {
+        self.link.health.is_up() && !self.link.backlog.has_unanswered()
+    }
+
+    async fn find_subjects(&mut self, shares: &Shares<'_>) {
+        while self.subjects.len() < self.round_size && !self.prefixes.is_empty() {
+            if shares.is_empty() || self.next_part == Counters::PARTS {
+                self.prefixes = Prefixes::default();
+                return;
+            }
+            let found = shares.subjects(self.next_part, |subject| self.prefixes.cover(subject.0));
+            self.subjects.splice(..0, found);
+            self.next_part += 1;
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+}

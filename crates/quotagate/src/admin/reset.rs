@@ -1,0 +1,109 @@
+//! `/v1/reset`
+
+use std::net::IpAddr;
+
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use http::{HeaderMap, StatusCode};
+use quotagate_core::Whose;
+use quotagate_db::{Directory, Entry};
+use quotagate_limiter::StoreCleared;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::call::Call;
+use super::input::Body;
+use super::{Admin, Failure, Result, State};
+
+/// Whose counts to clear. Give exactly one field.
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Clearing {
+    /// A user's, with those of their keys.
+    user: Option<String>,
+    /// An address's.
+    #[schema(value_type = Option<String>)]
+    address: Option<IpAddr>,
+    /// Everyone's.
+    all: bool,
+}
+
+/// How many counters a reset found in each place. One counter is usually in memory and in a store.
+#[derive(Default, Deserialize, Serialize, ToSchema)]
+pub(crate) struct ClearedCounters {
+    /// In the memory of the node that took the call.
+    pub(crate) memory: u64,
+    /// On Redis.
+    pub(crate) redis: u64,
+    /// In the database.
+    pub(crate) database: u64,
+}
+
+impl ClearedCounters {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.memory + self.redis + self.database == 0
+    }
+}
+
+/// Clear counts
+///
+/// It holds on this node when the call returns, and on the others within 2 s. If a store cannot be cleared,
+/// the call fails with 503 and says why. The gateway then tries that store again every second.
+#[utoipa::path(post, path = "/v1/reset", request_body = Clearing,
+    params(("Prefer" = Option<String>, Header, description = "`return=representation` asks what was cleared")),
+    responses(
+        (status = 204, description = "The counts are cleared"),
+        (status = 200, description = "What was cleared, if that was asked for", body = ClearedCounters)))]
+pub(super) async fn reset_counts(
+    admin: State,
+    call: Extension<Call>,
+    headers: HeaderMap,
+    Body(clearing): Body<Clearing>,
+) -> Result<Response> {
+    let whose = match (&clearing.user, clearing.address, clearing.all) {
+        (Some(user), None, false) => Whose::User(user),
+        (None, Some(address), false) => Whose::Address(address.to_canonical()),
+        (None, None, true) => Whose::Everyone,
+        _ => return Err(Failure::invalid("user", "or `address` or `all` is required, and only one of them")),
+    };
+    let cleared = admin.reset(&call, whose).await?;
+    let mut preferences = headers.get_all("prefer").iter().filter_map(|value| value.to_str().ok());
+    Ok(match preferences.any(|preference| preference.contains("return=representation")) {
+        true => Json(cleared).into_response(),
+        false => StatusCode::NO_CONTENT.into_response(),
+    })
+}
+
+impl Admin {
+    pub(crate) async fn reset(&self, call: &Call, whose: Whose<'_>) -> Result<ClearedCounters> {
+        let (action, target) = match whose {
+            Whose::User(user) => Directory::check_user_id(user).map(|()| ("reset.user", user.to_owned()))?,
+            Whose::Address(address) => ("reset.address", address.to_string()),
+            Whose::Everyone => ("reset.all", String::new()),
+        };
+        let cleared = self.limiter.reset(whose).await;
+        let mut counters = ClearedCounters { memory: cleared.memory, ..ClearedCounters::default() };
+        let mut failures = Vec::new();
+        for StoreCleared { store, counters: found, .. } in cleared.stores {
+            let (name, count) = match store {
+                "redis" => ("Redis", &mut counters.redis),
+                _ => ("the database", &mut counters.database),
+            };
+            match found {
+                Ok(found) => *count = found,
+                Err(cause) => failures.push(format!("{name} is not ({cause})")),
+            }
+        }
+        let status =
+            if failures.is_empty() { StatusCode::NO_CONTENT } else { StatusCode::SERVICE_UNAVAILABLE };
+        let user = matches!(whose, Whose::User(_)).then_some(target.as_str());
+        self.storage.audit.record(Entry { user, ..call.entry(status, action, &target) });
+        if failures.is_empty() {
+            return Ok(counters);
+        }
+        Err(Failure::unavailable(format!(
+            "this node's memory is cleared, but {}; the gateway keeps trying",
+            failures.join(" and ")
+        )))
+    }
+}
