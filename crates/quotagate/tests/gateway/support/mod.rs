@@ -31,7 +31,7 @@ pub(crate) use raw::{Raw, RawUpstream};
 pub(crate) use upstream::Upstream;
 
 /// Long enough for a loaded machine; only a failing test waits it out.
-const PATIENCE: Duration = Duration::from_secs(20);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
 
 /// A budget whose window outlasts any test. `more` holds further keys, one a line.
 pub(crate) fn budget(name: &str, limit: u64, more: &str) -> String {
