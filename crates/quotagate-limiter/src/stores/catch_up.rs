@@ -111,6 +111,7 @@ impl CatchUp {
             return false;
         }
         stores.apply_missing(limiter, link, &self.log).await;
+        stores.restore_log(limiter, link, &self.log).await;
 
         let policy = limiter.policy();
         let with_shares = policy.budgets().iter().filter(|budget| stores.shares_in(link, budget));

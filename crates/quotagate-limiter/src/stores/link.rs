@@ -151,9 +151,13 @@ impl Link {
         let results = join_all(parts.iter().map(|&part| self.store.clear(part, prefix))).await;
         cleared.extend(parts.iter().zip(&results).filter(|(_, result)| result.is_ok()).map(|(part, _)| part));
         let counters = results.into_iter().sum::<Result<u64, _>>()?;
-        within(2 * self.context.timeouts.call, self.store.log_reset(reset)).await?;
+        self.log_reset(reset).await?;
         cleared.clear();
         Ok(counters)
+    }
+
+    pub(super) async fn log_reset(&self, reset: &Reset) -> Result<(), Fault> {
+        within(2 * self.context.timeouts.call, self.store.log_reset(reset)).await
     }
 
     pub(super) async fn check_in(&self, request: CheckIn) -> Result<CheckedIn, Fault> {

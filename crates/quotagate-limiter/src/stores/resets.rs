@@ -28,6 +28,8 @@ const CLOCK_SKEW_MS: i64 = 1000;
 /// The time that the node which made a reset has for applying it to all stores.
 const MAKERS_TURN: Duration = Duration::from_secs(3);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// How long restoring a log may hold up a write-back.
+const RESTORING_TURN: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Reset {
@@ -162,8 +164,7 @@ impl Stores {
     /// Applies the resets that a store lacks.
     pub(super) async fn apply_missing(&self, limiter: &Limiter, link: &Link, log: &LogReader) {
         let Ok(_turn) = self.resetting.try_lock() else { return };
-        // Near the end of its time, a log may have dropped a reset that it had.
-        let oldest = log.began.max(limiter.now().wall / 1000 - REMEMBERED_MS + DAY_MS);
+        let oldest = log.began.max(oldest_in_logs(limiter));
         let is_missing = |known: &&Known| {
             let id = known.reset.id;
             (known.owed_to.contains(link.name()) || id.made > oldest && !log.logged.contains(&id))
@@ -175,6 +176,25 @@ impl Stores {
         for reset in missing {
             if let Err(cause) = self.apply(&reset, &reset.prefix(&limiter.policy()), link).await {
                 warn_rarely!(store = %link.name(), %cause, "a reset has not reached the store yet");
+                return;
+            }
+        }
+    }
+
+    /// Logs the resets from before a store lost all its data again, newest first. The store has nothing to
+    /// clear, but a node that has not read of them yet would write its old counts back.
+    pub(super) async fn restore_log(&self, limiter: &Limiter, link: &Link, log: &LogReader) {
+        let times = oldest_in_logs(limiter)..=log.began;
+        let is_lost = |known: &&Known| {
+            let id = known.reset.id;
+            times.contains(&id.made) && !log.logged.contains(&id) && !known.owed_to.contains(link.name())
+        };
+        let lost: Vec<_> = self.node.read(|node| {
+            node.resets.resets.iter().rev().filter(is_lost).map(|known| known.reset.clone()).collect()
+        });
+        let until = Instant::now() + RESTORING_TURN;
+        for reset in lost {
+            if link.log_reset(&reset).await.is_err() || Instant::now() > until {
                 return;
             }
         }
@@ -197,4 +217,9 @@ impl Stores {
         });
         result
     }
+}
+
+/// A log may have dropped a reset from before this time, which is near the end of a node's memory of it.
+fn oldest_in_logs(limiter: &Limiter) -> i64 {
+    limiter.now().wall / 1000 - REMEMBERED_MS + DAY_MS
 }
