@@ -107,14 +107,19 @@ impl Ledger {
         }
     }
 
-    /// Replaces the node's share of each claim's counter. Charge the plan afterwards, to read them.
-    pub fn replace_shares(&mut self, policy: &Policy, plan: &Plan, shares: &[Share]) {
+    /// Replaces the node's share of each claim's counter. Charge the plan afterwards, to read them. The share
+    /// under the node's `former` id counts as no share.
+    pub fn replace_shares(&mut self, policy: &Policy, plan: &Plan, shares: &[Share], former: Option<u64>) {
         for ((claim, id), share) in plan.claims.iter().zip(Self::ids(policy, plan)).zip(shares) {
             let budget = policy.budget_of(claim);
             let entry = self.entries.entry(id).or_default();
             let now = Now { steady: self.now + entry.lead, wall: self.now };
-            let stamp = budget.algorithm.stamp(budget.window, now, true);
-            if entry.stored(self.node, Terms::of(budget, claim.limit, now.steady)).replace(share, stamp) {
+            let others =
+                entry.shares.iter().filter(|(node, _)| **node != self.node && Some(**node) != former);
+            let others: Vec<_> = others.map(|(_, other)| other.clone()).collect();
+            let mut stored = entry.stored(self.node, Terms::of(budget, claim.limit, now.steady));
+            let others = others.iter().map(|other| stored.part_of_total(other)).fold(0, u64::saturating_add);
+            if stored.replace(share, others, budget.algorithm.stamp(budget.window, now, true)) {
                 entry.mark_changed(budget, claim, self.now);
             }
         }

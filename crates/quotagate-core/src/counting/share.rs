@@ -23,7 +23,7 @@ pub struct Share {
     /// The most by which the store's copy may be lowered. Any further difference is taken for charges that
     /// memory has forgotten, in a crash or at its cap.
     pub refunded: u64,
-    /// Whether the store's total may hold these charges already, but not as this node's.
+    /// Whether the store may have these charges already, in the part of its total that is in no share.
     pub may_be_counted: bool,
 }
 

@@ -59,22 +59,29 @@ impl<'a> Stored<'a> {
         given == charge.amount
     }
 
-    /// Makes the share what its node says, and returns whether that changed anything. `stamp` is that of a
-    /// charge made now.
-    pub(super) fn replace(&mut self, own: &Share, stamp: Micros) -> bool {
+    /// The units of another node's share that the total holds.
+    pub(super) fn part_of_total(&self, other: &Charges) -> u64 {
+        let is_earlier = *self.terms.algorithm == Algorithm::Fixed && other.start() < self.total.start();
+        if is_earlier { 0 } else { other.counter().used(&self.terms) }
+    }
+
+    /// Makes the share what its node says, and returns whether that changed anything. `others` is the sum of
+    /// the other nodes' shares, and `stamp` that of a charge made now.
+    pub(super) fn replace(&mut self, own: &Share, others: u64, stamp: Micros) -> bool {
         let terms = self.terms;
         let charges = own.charges.iter().map(|&(age, amount)| Charge { stamp: terms.now - age, amount });
         let charges: Vec<_> = charges.filter(|charge| !terms.has_expired(charge.stamp)).collect();
         let spent: u64 = charges.iter().map(|charge| charge.amount).sum();
         let held = self.share.counter().used(&terms);
         let forgotten = held.saturating_sub(spent).saturating_sub(own.refunded);
+        let in_no_share = self.total.counter().used(&terms).saturating_sub(others).saturating_sub(held);
+        let counted = if own.may_be_counted { spent.saturating_sub(held).min(in_no_share) } else { 0 };
         if *terms.algorithm == Algorithm::Rolling && spent != held {
-            self.replace_charges(charges, forgotten, own.may_be_counted);
+            self.replace_charges(charges, forgotten, counted);
             return true;
         }
         if spent > held {
-            let counted = if own.may_be_counted { self.total.counter().used(&terms).max(held) } else { held };
-            self.total.add(spent.saturating_sub(counted), stamp, &terms);
+            self.total.add(spent - held - counted, stamp, &terms);
             self.share.add(spent - held, stamp, &terms);
             if *terms.algorithm == Algorithm::Fixed {
                 self.total.start_by(charges[0].stamp);
@@ -90,25 +97,14 @@ impl<'a> Stored<'a> {
 
     /// Memory and the store expire a sliding window's oldest charges at different moments, so the
     /// difference of their sums would not be what the store lacks.
-    fn replace_charges(&mut self, mut charges: Vec<Charge>, forgotten: u64, may_be_counted: bool) {
+    fn replace_charges(&mut self, charges: Vec<Charge>, forgotten: u64, counted: u64) {
         let slack = STAMP_SLACK.min(slice_width(self.terms.window));
-        let mut total = self.total.counter().live_charges(&self.terms);
         let old = self.share.counter().live_charges(&self.terms);
-        let mut left = forgotten;
-        for charge in without(old.clone(), &charges, slack) {
-            let amount = charge.amount.min(left);
-            left -= amount;
-            charges.push(Charge { amount, ..charge });
-        }
-        charges.sort_by_key(|charge| charge.stamp);
-        total = match may_be_counted {
-            true => [without(total, &charges, slack), charges.clone()].concat(),
-            false => [total, charges.clone()].concat(),
-        };
-        total.sort_by_key(|charge| charge.stamp);
-        let total = if may_be_counted { total } else { without(total, &old, slack) };
-        *self.total = Charges::spent_in_order(&total, &self.terms);
-        *self.share = Charges::spent_in_order(&charges, &self.terms);
+        let new = merged(&charges, &oldest(without(old.clone(), &charges, slack), forgotten));
+        let replaced = merged(&old, &oldest(charges, counted));
+        let total = merged(&self.total.counter().live_charges(&self.terms), &new);
+        *self.total = Charges::spent_in_order(&without(total, &replaced, slack), &self.terms);
+        *self.share = Charges::spent_in_order(&new, &self.terms);
     }
 
     fn align_fixed_window(&mut self) {
@@ -120,6 +116,20 @@ impl<'a> Stored<'a> {
 
 fn newest(amount: u64) -> Charge {
     Charge { stamp: Claim::NEWEST, amount }
+}
+
+fn merged(first: &[Charge], second: &[Charge]) -> Vec<Charge> {
+    let mut charges = [first, second].concat();
+    charges.sort_by_key(|charge| charge.stamp);
+    charges
+}
+
+fn oldest(mut charges: Vec<Charge>, mut units: u64) -> Vec<Charge> {
+    for charge in &mut charges {
+        charge.amount = charge.amount.min(units);
+        units -= charge.amount;
+    }
+    charges
 }
 
 /// Takes each of `taken` from the first charges that are no older than it, or else from the newest.

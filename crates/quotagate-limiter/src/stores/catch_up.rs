@@ -79,10 +79,24 @@ impl Stores {
         limiter.policy().budgets().iter().any(|budget| self.shares_in(link, budget))
     }
 
-    fn publish_id(&self) {
-        let own = self.node.read(|node| node.id);
-        self.links().for_each(|link| link.state.nodes.store(Arc::new(Nodes { own, departed: Vec::new() })));
+    /// The identities of the budgets that have shares in a store.
+    fn shared_budgets(&self, limiter: &Limiter, link: &Link) -> BTreeSet<String> {
+        let policy = limiter.policy();
+        policy.budgets().iter().filter(|budget| self.shares_in(link, budget)).map(Budget::identity).collect()
     }
+
+    fn publish_id(&self) {
+        let nodes =
+            self.node.read(|node| Nodes { own: node.id, former: node.former_id, departed: Vec::new() });
+        self.links().for_each(|link| link.state.nodes.store(Arc::new(nodes.clone())));
+    }
+}
+
+/// The store's time at the last check-in that it still knows of.
+fn last_known_check_in(response: &CheckedIn) -> Option<i64> {
+    let [lease, after_stop] = [LEASE, LEASE_AFTER_STOP].map(|length| length.as_millis() as i64);
+    let now = response.new_lease? - lease;
+    response.old_lease.map(|ends| ends - if ends - now <= after_stop { after_stop } else { lease })
 }
 
 impl CatchUp {
@@ -113,29 +127,31 @@ impl CatchUp {
         stores.apply_missing(limiter, link, &self.log).await;
         stores.restore_log(limiter, link, &self.log).await;
 
-        let policy = limiter.policy();
-        let with_shares = policy.budgets().iter().filter(|budget| stores.shares_in(link, budget));
-        let mut unshared: BTreeSet<_> = with_shares.map(Budget::identity).collect();
-        stores.node.read(|node| unshared.retain(|name| node.unshared.contains(name)));
+        let mut unshared = stores.shared_budgets(limiter, link);
+        stores.node.read(|node| unshared.retain(|name| node.unshared.get(name) == Some(&None)));
         if !unshared.is_subset(&self.sharing) {
             link.state.backlog.add_prefix(Vec::new());
         }
         self.sharing = unshared;
 
         let id = stores.node.read(|node| node.id);
-        let until = Instant::now() + LONGEST_TURN;
+        let started = Instant::now();
         self.write_back.take_backlog();
         while !self.write_back.is_done() {
-            if Instant::now() > until {
+            if started.elapsed() > LONGEST_TURN {
                 return true;
             }
             if !self.write_back.next_round(limiter, stores, link, &self.sharing).await {
                 return false;
             }
         }
-        if !self.sharing.is_empty() && !link.state.backlog.has_prefixes() {
-            let shared = std::mem::take(&mut self.sharing);
-            stores.node.change(|node| node.unshared.retain(|name| node.id != id || !shared.contains(name)));
+        if let Some((_, lease_ends)) = self.lease.filter(|&(leased, _)| leased == id)
+            && !self.sharing.is_empty()
+            && !link.state.backlog.has_prefixes()
+        {
+            let now = lease_ends - (LEASE - started.elapsed().min(LEASE)).as_millis() as i64;
+            let shared = std::mem::take(&mut self.sharing).into_iter().map(|name| (name, Some(now)));
+            stores.node.change(|node| node.unshared.extend(shared.filter(|_| node.id == id)));
         }
         false
     }
@@ -166,6 +182,16 @@ impl CatchUp {
             let expected = self.lease.filter(|&(id, _)| id == node && lease.is_some()).map(|(_, ends)| ends);
             self.lease = response.new_lease.map(|ends| (node, ends));
             let has_twin = expected.is_some() && response.old_lease > expected && !self.lease_is_in_doubt;
+            if lease.is_some() && (expected.is_none() || response.old_lease < expected) {
+                let budgets = stores.shared_budgets(limiter, link);
+                let known_until = last_known_check_in(&response);
+                stores.node.change(|node| {
+                    for (_, shared_at) in node.unshared.iter_mut().filter(|(name, _)| budgets.contains(*name))
+                    {
+                        shared_at.take_if(|time| Some(*time) > known_until);
+                    }
+                });
+            }
             if has_twin {
                 tracing::warn!("another node started from a copy of this data folder: taking a new node id");
             }
@@ -184,7 +210,7 @@ impl CatchUp {
     }
 
     fn take_up(&mut self, response: CheckedIn, limiter: &Limiter, stores: &Stores, link: &Link) {
-        link.state.nodes.rcu(|nodes| Nodes { own: nodes.own, departed: response.departed.clone() });
+        link.state.nodes.rcu(|nodes| Nodes { departed: response.departed.clone(), ..Nodes::clone(nodes) });
         self.log.began = response.log_began;
         let policy = limiter.policy();
         for (position, reset) in &response.resets {

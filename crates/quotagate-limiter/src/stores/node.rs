@@ -1,20 +1,22 @@
 //! Who this node is to the stores. It is saved with the counts, since it says what they mean there.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
 use parking_lot::Mutex;
-use quotagate_core::{Budget, Micros, Now, Policy, SECOND};
+use quotagate_core::{Micros, Now, Policy, SECOND};
 use serde::{Deserialize, Serialize};
 
 use super::resets::KnownResets;
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct NodeState {
-    /// Names its shares. It has 48 bits, so that Redis can add it to a counter's id in a double.
+    /// Names its shares. It has 32 bits, so that Redis can add it to a counter's id and find it there.
     pub(super) id: u64,
-    /// The budgets for which memory may hold charges that a store has counted, but not in this node's share.
-    pub(super) unshared: BTreeSet<String>,
+    pub(super) former_id: Option<u64>,
+    /// The budgets for which a store may have counted charges of memory outside this node's share. Once the
+    /// shares are written, each has the store's time of that, since an older snapshot would lack them.
+    pub(super) unshared: BTreeMap<String, Option<i64>>,
     pub(super) resets: KnownResets,
 }
 
@@ -26,19 +28,22 @@ impl NodeState {
 
     /// A node whose memory has had the resets up to a Unix time.
     pub(crate) fn since(time: Micros) -> Self {
-        Self { id: random() >> 16, unshared: BTreeSet::new(), resets: KnownResets::since(time / 1000) }
+        let resets = KnownResets::since(time / 1000);
+        Self { id: random() >> 32, former_id: None, unshared: BTreeMap::new(), resets }
     }
 
     /// Makes it a new node, which leaves what memory has charged so far in the stores' totals.
     pub(crate) fn start_over(&mut self, policy: &Policy) {
-        self.id = random() >> 16;
-        self.unshared = policy.budgets().iter().map(Budget::identity).collect();
+        self.former_id = Some(std::mem::replace(&mut self.id, random() >> 32));
+        self.unshared = policy.budgets().iter().map(|budget| (budget.identity(), None)).collect();
     }
 
     /// A budget with a short window has no shares, and a later policy may lengthen it.
     pub(crate) fn adopt(&mut self, policy: &Policy) {
         let unshared = policy.budgets().iter().filter_map(|budget| {
-            Some(budget.identity()).filter(|name| !budget.is_long_term() || self.unshared.contains(name))
+            let shared_at =
+                if budget.is_long_term() { *self.unshared.get(&budget.identity())? } else { None };
+            Some((budget.identity(), shared_at))
         });
         self.unshared = unshared.collect();
     }

@@ -61,7 +61,7 @@ impl Sql {
         let mut ledger = Ledger::new(rows, now, nodes.own);
         for job in &mut *jobs {
             if !job.shares.is_empty() {
-                ledger.replace_shares(&job.policy, &job.plan, &job.shares);
+                ledger.replace_shares(&job.policy, &job.plan, &job.shares, nodes.former);
             }
             ledger.charge(&job.policy, &mut job.plan, job.refused);
         }

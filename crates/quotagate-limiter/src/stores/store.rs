@@ -41,10 +41,12 @@ impl Responses {
 }
 
 /// The nodes whose shares a call changes.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Nodes {
     /// This one. Its share moves with each charge of a long-term budget.
     pub(crate) own: u64,
+    /// The id that it had before, whose share memory still includes.
+    pub(crate) former: Option<u64>,
     /// Those whose leases have ended lately. Their shares can be dropped, and their charges stay in the totals.
     pub(crate) departed: Vec<u64>,
 }

@@ -46,7 +46,7 @@ async fn only_the_callers_of_a_lost_primary_fall_back() {
     assert_eq!(metric(&a, "store_up", "redis").await, 0);
 
     // The reset waits for the lost primary, and must not be repeated on the others meanwhile.
-    a.cli(&["reset", "--all"]).await;
+    assert!(a.scratch.run(&["reset", "--all"], 1).await.log().contains("Redis is not"));
     assert_eq!(on_redis(&a).await, vec![9_999; kept]);
     tokio::time::sleep(std::time::Duration::from_millis(1500)).await;
     assert_eq!(counted_on(&cluster.nodes[1]).len() + counted_on(&cluster.nodes[2]).len(), kept);

@@ -170,6 +170,8 @@ async fn durable_budgets_fall_back_and_catch_up() {
     }
     postgres.start_again().unwrap();
     load.come_back().await;
+    let usage = ["usage", "--address", "203.0.113.1", "--json"];
+    until("the write-back", async || nodes[1].cli(&usage).await.contains("\"used\":10")).await;
     nodes[1].get("/tight").caller("203.0.113.1").await.assert_refused_by("tight");
 }
 

@@ -8,7 +8,8 @@
 //! shape:   counters u32 | each one's terms u32 and the sum of its costs f64
 //! request: perishable u8 | refused u8 | has shares u8 | claims u32 | each one's counter u32 and terms u32
 //! then:    each departed node's id f64
-//! then:    each share's refunded f64 | may be counted u8 | charges u32 | each one's age and amount: f64
+//! then:    this node's former id f64 | each share
+//! share:   refunded f64 | may be counted u8 | charges u32 | each one's age and amount: f64
 //! reply:   clock f64 | in turn or late u8 | each claim's flags u8 and granted, used, reset, stamp: f64
 //!     or:  clock f64 | together u8 | each counter's used before, reset, stamp: f64
 //! ```
@@ -109,11 +110,11 @@ pub(super) fn encode(prefix: &str, nodes: &Nodes, jobs: &[Job], clock: Micros, d
     }
     let keys = call.rows.iter().map(|(subject, _)| key(prefix, subject)).collect();
     let departed = nodes.departed.iter().flat_map(|&node| (node as f64).to_le_bytes()).collect();
-    Encoded { keys, arguments: [out, departed, encode_shares(jobs)], counter_of }
+    Encoded { keys, arguments: [out, departed, encode_shares(nodes, jobs)], counter_of }
 }
 
-fn encode_shares(jobs: &[Job]) -> Vec<u8> {
-    let mut out = Vec::new();
+fn encode_shares(nodes: &Nodes, jobs: &[Job]) -> Vec<u8> {
+    let mut out = nodes.former.map_or(-1.0, |node| node as f64).to_le_bytes().to_vec();
     for share in jobs.iter().flat_map(|job| &job.shares) {
         out.extend((share.refunded as f64).to_le_bytes());
         out.push(share.may_be_counted.into());

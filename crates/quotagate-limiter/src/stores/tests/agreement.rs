@@ -103,7 +103,7 @@ async fn lua_counts_as_rust_does() {
         let mut now = START;
         for step in 0..800 {
             now += random.i64(0..stride) / random.i64(1..4);
-            let mut nodes = Nodes { own: random.u64(1..4), departed: Vec::new() };
+            let mut nodes = Nodes { own: random.u64(1..4), ..Nodes::default() };
             let reloads = random.u8(..40) == 0;
             if reloads {
                 // A store forgets a counter that no request has met for its old window.
@@ -125,6 +125,7 @@ async fn lua_counts_as_rust_does() {
                     }
                 }
                 1 => {
+                    nodes.former = random.bool().then_some(nodes.own % 3 + 1);
                     plan = refund_of(&plan, |_| false);
                     plan.claims.retain(|claim| policy.budget_of(claim).is_long_term());
                     let budgets = plan.claims.iter().map(|claim| policy.budget_of(claim));
@@ -164,7 +165,7 @@ fn charge(
     now: Micros,
 ) {
     let mut ledger = Ledger::new(rows.values().cloned(), now, nodes.own);
-    ledger.replace_shares(policy, plan, shares);
+    ledger.replace_shares(policy, plan, shares, nodes.former);
     ledger.charge(policy, plan, false);
     rows.extend(ledger.changes(&nodes.departed).map(|(row, _)| (row.id.clone(), row)));
 }
@@ -177,7 +178,7 @@ async fn touch<S: Store, T: AsyncFn(&S, &S::Connection, Micros)>(
     now: Micros,
 ) {
     for (own, caller) in (1..4).flat_map(|own| [(own, 0), (own, 1)]) {
-        let nodes = Nodes { own, departed: Vec::new() };
+        let nodes = Nodes { own, ..Nodes::default() };
         let mut plan = super::plan(policy, "/", caller);
         plan.claims.iter_mut().for_each(|claim| claim.mode = Mode::Overdraw);
         subject.run_as(&nodes, policy, vec![(plan.clone(), false, Vec::new())], now).await;

@@ -166,19 +166,39 @@ async fn a_departed_nodes_share_is_dropped_and_its_return_doubles_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn nodes_that_have_all_been_away_for_long_double_nothing() {
+    let (nodes, server) = nodes::<3>(&policy()).await;
+    for node in &nodes {
+        spend(node, "calendar", 10).await;
+    }
+    seconds(1).await;
+    server.lock().clock_error += 8 * 86_400 * SECOND;
+    seconds(3).await;
+    assert_eq!(stored(&server, &policy(), "calendar").await, 30);
+    server.lock().restart_with(Data::default());
+    seconds(3).await;
+    assert_eq!(stored(&server, &policy(), "calendar").await, 30);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_window_that_a_reload_has_lengthened_is_not_counted_twice() {
     let policy = |window| format!("[budget.api]\nlimit = 99\nwindow = \"{window}\"");
     let ([a, b], server) = nodes(&policy("10m")).await;
     for node in [&a, &b] {
         spend(node, "api", 5).await;
+    }
+    let snapshot = server.lock().data.clone();
+    for node in [&a, &b] {
         node.limiter.reload(super::policy(&policy("2h"))).unwrap();
         spend(node, "api", 1).await;
     }
     seconds(2).await;
     assert_eq!(stored(&server, &policy("2h"), "api").await, 12);
-    server.lock().restart_with(Data::default());
-    seconds(3).await;
-    assert_eq!(stored(&server, &policy("2h"), "api").await, 12);
+    for data in [Data::default(), snapshot] {
+        server.lock().restart_with(data);
+        seconds(3).await;
+        assert_eq!(stored(&server, &policy("2h"), "api").await, 12);
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -176,11 +176,11 @@ impl<S: Store, T: AsyncFn(&S, &S::Connection, Micros)> Subject<S, T> {
             let mut plan = super::plan(&policy, "/", 7);
             plan.claims[0].mode = if share.is_some() { Mode::Peek } else { Mode::Enforce };
             let share = share.map(|amount| Share { charges: vec![(0, amount)], ..Share::default() });
-            let nodes = Nodes { own, departed: departed.to_vec() };
+            let nodes = Nodes { own, former: None, departed: departed.to_vec() };
             self.run_as(&nodes, &policy, vec![(plan, false, Vec::from_iter(share))], START).await[0].claims[0]
                 .used
         };
-        let first = (1 << 48) - 1;
+        let first = u32::MAX.into();
         assert_eq!([used(first, &[], None).await, used(2, &[], None).await], [1, 2]);
         assert_eq!([used(first, &[], Some(5)).await, used(first, &[], Some(5)).await], [6, 6]);
         assert_eq!(used(3, &[first], None).await, 7);

@@ -116,7 +116,7 @@ impl Store for Path {
             let rows: Vec<_> = ids.filter_map(|id| server.data.rows.get(&id).cloned()).collect();
             let mut ledger = Ledger::new(rows, server.now(), nodes.own);
             for job in jobs.iter_mut() {
-                ledger.replace_shares(&job.policy, &job.plan, &job.shares);
+                ledger.replace_shares(&job.policy, &job.plan, &job.shares, nodes.former);
                 ledger.charge(&job.policy, &mut job.plan, job.refused);
             }
             server.data.rows.extend(ledger.changes(&nodes.departed).map(|(row, _)| (row.id.clone(), row)));

@@ -10,7 +10,7 @@ use axum::routing::get;
 use http::{Request, Response, Uri};
 use quotagate_db::{AuditLog, AuditSettings, Database, Directory};
 use quotagate_servers::Postgres;
-use quotagate_tower::limiter::{ManualClock, Settings};
+use quotagate_tower::limiter::{ManualClock, Settings, StoreSettings};
 use quotagate_tower::{Gate, Limiter, Policy, Profile, QuotagateLayer, Source, TrustedProxies};
 use tower_layer::Layer;
 use tower_service::Service;
@@ -135,7 +135,10 @@ async fn a_layer_follows_a_gateways_revocations_and_resets() {
     let scratch = Scratch::new();
     let database = Database::open(&scratch.path("data"), Some(&url)).await.unwrap();
     let audit = AuditLog::start(database.clone(), AuditSettings::default(), jiff::Timestamp::now).unwrap();
-    let gate = gate(&budget("api", 1, "")).with_database(Directory::load(database).await.unwrap(), audit);
+    let stores = StoreSettings { database: Some(database.clone()), ..StoreSettings::default() };
+    let limiter = Limiter::with_stores(load(&budget("api", 1, "")), Settings::default(), stores).await;
+    let gate = Gate::new(limiter, TrustedProxies::None)
+        .with_database(Directory::load(database).await.unwrap(), audit);
     let address = serve(Router::new().route("/", get(async || "ok")).layer(QuotagateLayer::new(gate))).await;
     let status = async || Call::new(address, "GET /").bearer(&key.secret).await.status;
     assert_eq!([status().await, status().await], [200, 429]);

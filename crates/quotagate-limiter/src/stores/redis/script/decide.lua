@@ -17,7 +17,7 @@ local function load(index, counters)
   for position = 1, #shape do
     local claim = shape[position]
     local t = claim.terms
-    if t.owner and not found[claim] then drop_departed(row, t.owner) end
+    if t.owner and (not found[claim] or #ARGV[3] > 8) then drop_departed(row, t.owner) end
     local c = found[claim] or new_counter(row, t.id, 0, 0, 0, 0, 0, 0, false)
     c.terms, counters[loaded + position], found[claim] = t, c, c
     if t.owner then found[by_id[t.owner]].share = c end

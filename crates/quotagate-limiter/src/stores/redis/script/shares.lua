@@ -80,13 +80,27 @@ local function without(charges, taken, slack)
   return left
 end
 
----@param charges Charge[]
----@param more Charge[]
+---@param first Charge[]
+---@param second Charge[]
 ---@return Charge[]
-local function merged(charges, more)
-  for _, charge in ipairs(more) do charges[#charges + 1] = charge end
+local function merged(first, second)
+  local charges = {unpack(first)}
+  for _, charge in ipairs(second) do charges[#charges + 1] = charge end
   table.sort(charges, function(a, b) return a.stamp < b.stamp end)
   return charges
+end
+
+---@param charges Charge[]
+---@param units number
+---@return Charge[]
+local function oldest(charges, units)
+  local taken = {}
+  for position, charge in ipairs(charges) do
+    if units == 0 then break end
+    taken[position] = {stamp = charge.stamp, amount = math.min(charge.amount, units)}
+    units = units - taken[position].amount
+  end
+  return taken
 end
 
 ---@param c Counter
@@ -106,26 +120,42 @@ end
 ---@param t Terms
 ---@param charges Charge[]
 ---@param forgotten number
----@param may_be_counted boolean
-local function replace_charges(c, t, charges, forgotten, may_be_counted)
+---@param counted number
+local function replace_charges(c, t, charges, forgotten, counted)
   local share, slack = c.share --[[@as Counter]], math.min(STAMP_SLACK, t.cell)
-  local total, old = live_charges(c), live_charges(share)
-  local kept = without(old, charges, slack)
-  for _, charge in ipairs(kept) do
-    charge.amount = math.min(charge.amount, forgotten)
-    forgotten = forgotten - charge.amount
-  end
-  charges = merged(charges, kept)
-  if may_be_counted then
-    total = merged(without(total, charges, slack), charges)
-  else
-    total = without(merged(total, charges), old, slack)
-  end
-  spend_in_order(c, t, total)
-  spend_in_order(share, t, charges)
+  local old = live_charges(share)
+  local new = merged(charges, oldest(without(old, charges, slack), forgotten))
+  local replaced = merged(old, oldest(charges, counted))
+  spend_in_order(c, t, without(merged(live_charges(c), new), replaced, slack))
+  spend_in_order(share, t, new)
 end
 
-local shares_at = 1
+-- The node whose share of the counter `owner` a counter is, if it is one. See `share_id` in wire.rs.
+---@param c Counter
+---@param owner number
+---@return number?
+local function node_of(c, owner)
+  local node = (-c.id - owner) / 2
+  if c.id < 0 and node >= 0 and node < 2 ^ 32 then return node end
+end
+
+-- The part of a total that is in no share. The share under this node's `former` id counts as none.
+---@param c Counter
+---@param t Terms
+---@param former number
+---@return number
+local function in_no_share(c, t, former)
+  local left = used(c, t)
+  for _, other in ipairs(c.row) do
+    local node = node_of(other, c.id)
+    if node and node ~= former and not (t.algorithm == FIXED and other.stamp < c.stamp) then
+      left = left - used(other, t)
+    end
+  end
+  return math.max(left, 0)
+end
+
+local shares_at = 9
 
 -- Makes the share what the next one in the call says.
 ---@param c Counter
@@ -142,11 +172,14 @@ local function replace_share(c, t)
   local share = c.share --[[@as Counter]]
   local held = used(share, t)
   local forgotten = math.max(held - spent - refunded, 0)
+  local counted = 0
+  if may_be_counted == 1 and spent > held then
+    counted = math.min(spent - held, in_no_share(c, t, (read('<d', ARGV[3]))))
+  end
   if t.algorithm == ROLLING and spent ~= held then
-    replace_charges(c, t, charges, forgotten, may_be_counted == 1)
+    replace_charges(c, t, charges, forgotten, counted)
   elseif spent > held then
-    local counted = may_be_counted == 1 and math.max(used(c, t), held) or held
-    if spent > counted then add(c, t, spent - counted) end
+    if spent - held > counted then add(c, t, spent - held - counted) end
     add(share, t, spent - held)
     local start = charges[1].stamp
     if t.algorithm == FIXED and start < c.stamp then c.stamp, c.oldest = start, start end
@@ -157,12 +190,13 @@ local function replace_share(c, t)
   end
 end
 
--- A row grows only when a node adds its first share, so that is when those of departed nodes go.
+-- A row grows only when a node adds its first share, so those of departed nodes go then, and in a write-back.
 ---@param row Row
 ---@param owner number
 local function drop_departed(row, owner)
   for _, c in ipairs(row) do
-    if c.id < 0 and string.find(ARGV[2], pack('<d', (-c.id - owner) / 2), 1, true) then c.total = 0 end
+    local node = node_of(c, owner)
+    if node and string.find(ARGV[2], pack('<d', node), 1, true) then c.total = 0 end
   end
 end
 
