@@ -7,6 +7,7 @@ mod admin;
 mod bare;
 mod bare_proxy;
 mod compare;
+mod forward_auth;
 mod grpc;
 mod h2load;
 mod post;
@@ -38,7 +39,7 @@ enum Command {
         #[command(flatten)]
         options: Options,
     },
-    /// Puts two nodes through mixed load and restarts, and reconciles every request
+    /// Puts two nodes through mixed load and faults, and reconciles every request
     Soak(soak::Options),
     /// Lists the scenarios
     List,

@@ -113,6 +113,11 @@ impl Process {
     /// Asks it to stop, and says whether it then exited with 0.
     pub(crate) fn terminate(&mut self) -> Result<bool> {
         self.signal(Signal::TERM)?;
+        self.wait()
+    }
+
+    /// Waits for its end, and says whether it exited with 0.
+    pub(crate) fn wait(&mut self) -> Result<bool> {
         Ok(self.child.as_mut().context("it is not ours")?.wait()?.success())
     }
 

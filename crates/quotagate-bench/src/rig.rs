@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::process::Running;
@@ -20,6 +20,9 @@ pub(crate) struct Options {
     /// How many keys `many-keys` and `start-up` make
     #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1000..))]
     pub(crate) keys: u32,
+    /// How many counters `catch-up` makes
+    #[arg(long, default_value_t = 100_000, value_parser = clap::value_parser!(u32).range(1000..=100_000_000))]
+    pub(crate) counters: u32,
     /// A running Envoy rate limit service, as the peer of `grpc`. Pin it to the first core, and give it
     /// three limits in the domain `bench`: one by `remote_address` and two by `authorization`
     #[arg(long, value_name = "ADDRESS,PID")]
@@ -78,6 +81,12 @@ impl Rig {
         let mut cores = CpuSet::new();
         self.cores(core).iter().for_each(|&core| cores.set(core));
         Ok(sched_setaffinity(None, &cores)?)
+    }
+
+    /// Does `work` on `core`, where the threads and processes that it starts stay too.
+    pub(crate) fn on<T: Send>(&self, core: Core, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let pinned = || self.pin_this_thread(core).and_then(|()| work());
+        std::thread::scope(|scope| scope.spawn(pinned).join()).ok().context("a pinned thread failed")?
     }
 
     fn cores(&self, core: Core) -> &[usize] {

@@ -2,9 +2,11 @@
 
 mod bodies;
 mod cache;
+mod catch_up;
 mod commands;
 mod database;
 mod decisions;
+mod durable;
 mod floor;
 mod full_counters;
 mod grpc;
@@ -41,6 +43,16 @@ pub(crate) struct Scenario {
 pub(crate) const SCENARIOS: &[Scenario] = &[
     Scenario { name: "proxy", about: "A request proxied under three budgets", run: proxy::run },
     Scenario { name: "redis", about: "A request counted on Redis, beside Traefik", run: redis::run },
+    Scenario {
+        name: "durable",
+        about: "A durable budget on SQLite and PostgreSQL, beside one in memory",
+        run: durable::run,
+    },
+    Scenario {
+        name: "catch-up",
+        about: "100,000 counters written back to a store that lacks them",
+        run: catch_up::run,
+    },
     Scenario { name: "refusal", about: "A request refused with 429", run: refusal::run },
     Scenario { name: "floor", about: "The same two on hyper alone", run: floor::run },
     Scenario { name: "grpc", about: "A gRPC decision over three budgets", run: grpc::in_memory },

@@ -64,11 +64,8 @@ impl Load for Crowd {
     fn run(&self, rig: &Rig, server: &Server, seconds: u32) -> Result<Outcome> {
         let (open, request) = (self.open.borrow(), request(server));
         let (open, length) = (open.as_slice(), Duration::from_secs(seconds.into()));
-        let load =
-            || rig.pin_this_thread(Core::Other).and_then(|()| take_turns(open, request.as_bytes(), length));
-        Probe::new("/").around(server, || {
-            std::thread::scope(|scope| scope.spawn(load).join()).ok().context("the load failed")?
-        })
+        Probe::new("/")
+            .around(server, || rig.on(Core::Other, || take_turns(open, request.as_bytes(), length)))
     }
 }
 

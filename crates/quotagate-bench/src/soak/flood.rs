@@ -1,8 +1,7 @@
 //! More addresses than the counters can hold: memory stays under the cap, and no one gains or loses by it.
 
-use std::fmt::Write as _;
-use std::io::{BufRead, BufReader, Write};
-use std::net::{Ipv4Addr, TcpStream};
+use std::io::BufReader;
+use std::net::TcpStream;
 use std::ops::Range;
 use std::path::Path;
 use std::time::Instant;
@@ -11,11 +10,10 @@ use anyhow::{Result, ensure};
 
 use super::checks::Checks;
 use super::node::Node;
+use crate::forward_auth::{admitted, pieces};
 
 const LIMIT: usize = 3;
 const SPENT: Range<u32> = 0..1000;
-/// Requests that are written before their answers are read.
-const PIPELINE: usize = 200;
 const BETWEEN_LOOKS: usize = 500_000;
 const MIB: u64 = 1 << 20;
 /// What the process may take besides its counters.
@@ -90,31 +88,4 @@ pub(super) fn run(binary: &Path, options: &Options) -> Result<()> {
     println!("Peak memory    {peak} MiB, and {} MiB after a restart", peaks[1]);
     println!("Spent callers  {} of {} still refused", SPENT.len() - freed, SPENT.len());
     checks.conclude()
-}
-
-fn pieces(whole: Range<u32>, length: usize) -> impl Iterator<Item = Range<u32>> {
-    whole.clone().step_by(length).map(move |start| start..whole.end.min(start + length as u32))
-}
-
-/// Asks forward auth about one request from each address, and says how many pass.
-fn admitted(port: &mut BufReader<TcpStream>, addresses: Range<u32>) -> Result<usize> {
-    let (mut passed, mut text) = (0, String::new());
-    for batch in pieces(addresses, PIPELINE) {
-        text.clear();
-        for address in batch.clone().map(|number| Ipv4Addr::from_bits((11 << 24) + number)) {
-            write!(text, "GET /v1/auth/envoy/ HTTP/1.1\r\nhost: api\r\nx-forwarded-for: {address}\r\n\r\n")?;
-        }
-        port.get_mut().write_all(text.as_bytes())?;
-        // A refusal's body has no line end, so it runs into the next status line.
-        for _ in batch {
-            text.clear();
-            while !text.ends_with("\r\n\r\n") {
-                ensure!(port.read_line(&mut text)? > 0, "the node closed the connection");
-            }
-            let passes = text.contains("HTTP/1.1 200 ");
-            ensure!(passes || text.contains("HTTP/1.1 429 "), "the node answered {text}");
-            passed += usize::from(passes);
-        }
-    }
-    Ok(passed)
 }

@@ -1,7 +1,7 @@
 //! One line for each request: what it was, and what became of it.
 
-use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Kind {
@@ -30,10 +30,18 @@ pub(super) enum Kind {
     Cached,
 }
 
+impl Kind {
+    pub(super) fn holds_slot(self) -> bool {
+        matches!(self, Self::Slot | Self::SlotAbandoned | Self::Stream | Self::StreamAbandoned)
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Outcome {
     #[default]
     NoAnswer,
+    /// Its node was killed before the answer was whole.
+    Lost,
     HungUp,
     Refused,
     /// The decision port let it pass.
@@ -48,7 +56,8 @@ pub(super) enum Outcome {
     Cut,
     Unreachable,
     UpstreamFailed,
-    StillRunning,
+    /// A create whose key is in use, or cannot be checked.
+    KeyUnavailable,
     MayHaveRun,
     Unexpected(u16),
 }
@@ -57,13 +66,13 @@ impl Outcome {
     /// The status that the caller got, with the audit log's 499 for one who hung up.
     pub(super) fn status(self) -> u16 {
         match self {
-            Self::NoAnswer => 0,
+            Self::NoAnswer | Self::Lost => 0,
             Self::Allowed | Self::Repeated { .. } | Self::Cut => 200,
             Self::MayHaveRun => 409,
             Self::Refused => 429,
             Self::HungUp => 499,
             Self::Unreachable | Self::UpstreamFailed => 502,
-            Self::StillRunning => 503,
+            Self::KeyUnavailable => 503,
             Self::Relayed(status) | Self::Unexpected(status) => status,
         }
     }
@@ -75,7 +84,12 @@ pub(super) struct Line {
     pub(super) user: Option<usize>,
     /// Which page a `Cached` asks for, or which key a `Create` sends.
     pub(super) topic: usize,
+    /// The public port of its node. A node that starts again has a new one.
+    pub(super) node: u16,
     pub(super) outcome: Outcome,
+    pub(super) ended: Option<Instant>,
+    /// Whether it was among the last of a node that was killed.
+    pub(super) is_at_risk: bool,
     pub(super) upstream_calls: u8,
     /// How many of its user's slots were in use at the upstream once this one arrived.
     pub(super) slots_in_use: u8,
@@ -87,27 +101,6 @@ pub(super) struct Ledger(Mutex<Vec<Line>>);
 impl Ledger {
     pub(super) fn lines(&self) -> MutexGuard<'_, Vec<Line>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// What happens in a round besides reloads.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Trouble {
-    None,
-    RedisRestart,
-    UpstreamRestart,
-}
-
-pub(super) struct Round {
-    pub(super) number: usize,
-    pub(super) trouble: Trouble,
-    pub(super) requests: Range<usize>,
-}
-
-impl Round {
-    /// How many budgets the nodes may allow between them.
-    pub(super) fn budgets(&self) -> u64 {
-        if self.trouble == Trouble::RedisRestart { 2 } else { 1 }
     }
 }
 

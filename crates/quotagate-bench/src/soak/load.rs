@@ -1,8 +1,10 @@
 //! The callers: every kind of request, to either node, over every kind of connection, at a fixed rate.
 
+use std::future::ready;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -18,6 +20,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::ledger::{Kind, Ledger, Line, Outcome};
 use super::node::Node;
+use super::round::CRASH_LOSS;
 use super::upstream::{PIECE, PIECES};
 
 /// In each round.
@@ -26,7 +29,7 @@ pub(super) const ROWS: u64 = 3;
 const IN_FLIGHT: usize = 128;
 const PATIENCE: Duration = Duration::from_secs(30);
 /// The creates among this many requests in a row share a key, so that they race on both nodes.
-const SHARING_A_KEY: usize = 100;
+pub(super) const SHARING_A_KEY: usize = 100;
 const PAGES: usize = 50;
 
 const MIX: [Kind; 20] = {
@@ -57,26 +60,44 @@ const MIX: [Kind; 20] = {
 
 type Client = hyper_util::client::legacy::Client<HttpConnector, Full<Bytes>>;
 
+/// A node's public port and decision port.
+type Ports = [SocketAddr; 2];
+
 pub(super) struct Load {
-    /// Each node's public port and decision port.
-    ports: [[SocketAddr; 2]; 2],
+    in_service: Mutex<Vec<Ports>>,
+    /// The public port of a node that was taken out in this round, and when.
+    taken_out: Mutex<Option<(u16, Instant)>>,
     ledger: Arc<Ledger>,
     keys: Vec<String>,
-    per_round: usize,
+    /// Requests a second.
+    rate: u32,
 }
 
 impl Load {
-    pub(super) fn new(nodes: &[Node; 2], ledger: Arc<Ledger>, keys: Vec<String>, per_round: usize) -> Self {
-        let ports = nodes.each_ref().map(|node| [node.process.address, node.decide_address]);
-        Self { ports, ledger, keys, per_round }
+    pub(super) fn new(ledger: Arc<Ledger>, keys: Vec<String>, rate: u32) -> Self {
+        Self { in_service: Mutex::default(), taken_out: Mutex::default(), ledger, keys, rate }
     }
 
-    /// Returns the requests' numbers once all have ended and their connections are closed.
-    pub(super) fn send_round(&self, round: usize, length: Duration) -> Result<Range<usize>> {
-        let numbers = round * self.per_round..(round + 1) * self.per_round;
-        let mut random = fastrand::Rng::with_seed(round as u64);
-        self.ledger.lines().extend(numbers.clone().map(|number| draw(&mut random, round, number)));
+    pub(super) fn put_in(&self, node: &Node) {
+        lock(&self.in_service).push([node.process.address, node.decide_address]);
+    }
 
+    /// Sends no more to a node that is about to be killed. Its requests that are under way stay there.
+    pub(super) fn take_out(&self, node: &Node) {
+        lock(&self.in_service).retain(|ports| ports[0].port() != node.port());
+        *lock(&self.taken_out) = Some((node.port(), Instant::now()));
+    }
+
+    /// Sends for `length`, and then for as long as the round `is_disturbed`. Returns the requests' numbers
+    /// once all have ended and their connections are closed.
+    pub(super) fn send_round(
+        &self,
+        round: usize,
+        length: Duration,
+        is_disturbed: &AtomicBool,
+    ) -> Result<Range<usize>> {
+        let first = self.ledger.lines().len();
+        let mut random = fastrand::Rng::with_seed(round as u64);
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
         let client = || hyper_util::client::legacy::Client::builder(TokioExecutor::new());
@@ -85,30 +106,50 @@ impl Load {
         let connecting = client().pool_max_idle_per_host(0).build(connector);
 
         let started = Instant::now();
-        let sending = stream::iter(numbers.clone().enumerate())
-            .then(|(position, number)| async move {
-                sleep_until(started + length.mul_f64(position as f64 / self.per_round as f64)).await;
-                number
-            })
-            .for_each_concurrent(IN_FLIGHT, |number| {
+        let sending = stream::iter(0..)
+            .map(|position| Duration::from_secs(position) / self.rate)
+            .take_while(|&due| ready(due < length || is_disturbed.load(Relaxed)))
+            .then(|due| sleep_until(started + due))
+            .for_each_concurrent(IN_FLIGHT, |()| {
                 let client = match random.u8(..10) {
                     0 => &connecting,
                     1..4 => &http2,
                     _ => &reusing,
                 };
-                let calling = timeout(PATIENCE, self.call(client, self.ports[random.usize(..2)], number));
-                async move {
-                    match calling.await.context("no answer in time").flatten() {
-                        Ok(outcome) => self.ledger.lines()[number].outcome = outcome,
-                        Err(error) => eprintln!("request {number}: {error:#}"),
-                    }
-                }
+                let in_service = lock(&self.in_service);
+                let ports = in_service[random.usize(..in_service.len())];
+                let mut lines = self.ledger.lines();
+                let number = lines.len();
+                lines.push(draw(&mut random, round, number, ports[0].port()));
+                self.call_and_enter(client, ports, number)
             });
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(sending);
-        Ok(numbers)
+
+        let mut lines = self.ledger.lines();
+        if let Some((node, killed)) = lock(&self.taken_out).take() {
+            for line in lines[first..].iter_mut().filter(|line| line.node == node) {
+                line.is_at_risk = line.ended.is_some_and(|ended| ended + CRASH_LOSS >= killed.into_std());
+            }
+        }
+        Ok(first..lines.len())
     }
 
-    async fn call(&self, client: &Client, ports: [SocketAddr; 2], number: usize) -> Result<Outcome> {
+    async fn call_and_enter(&self, client: &Client, ports: Ports, number: usize) {
+        let result = timeout(PATIENCE, self.call(client, ports, number)).await.context("no answer in time");
+        let is_killed = !lock(&self.in_service).contains(&ports);
+        let outcome = match result {
+            Ok(Err(_) | Ok(Outcome::Cut)) if is_killed => Outcome::Lost,
+            result => result.flatten().unwrap_or_else(|error| {
+                eprintln!("request {number}: {error:#}");
+                Outcome::NoAnswer
+            }),
+        };
+        let line = &mut self.ledger.lines()[number];
+        line.outcome = outcome;
+        line.ended = Some(Instant::now().into_std());
+    }
+
+    async fn call(&self, client: &Client, ports: Ports, number: usize) -> Result<Outcome> {
         let line = self.ledger.lines()[number];
         let answering = client.request(self.request(ports, number, &line)?);
         let hanging_up = async {
@@ -126,12 +167,7 @@ impl Load {
         }
     }
 
-    fn request(
-        &self,
-        [public, decide]: [SocketAddr; 2],
-        number: usize,
-        line: &Line,
-    ) -> Result<Request<Full<Bytes>>> {
+    fn request(&self, [public, decide]: Ports, number: usize, line: &Line) -> Result<Request<Full<Bytes>>> {
         let (id, key) = (number.to_string(), line.user.map(|user| self.keys[user].as_str()));
         let address = Ipv4Addr::from_bits((10 << 24) + number as u32).to_string();
         let mut request = Request::builder().header("x-request-id", &id).header("x-forwarded-for", &address);
@@ -139,9 +175,7 @@ impl Load {
             request = request.header("x-api-key", key);
         }
         let (port, path, body) = match line.kind {
-            Kind::Slot | Kind::SlotAbandoned | Kind::Stream | Kind::StreamAbandoned => {
-                (public, "slots".into(), None)
-            }
+            kind if kind.holds_slot() => (public, "slots".into(), None),
             Kind::Cached => (public, format!("cached/{}", line.topic), None),
             Kind::Rows => (public, "rows".into(), Some(json!({ "rows": Vec::from_iter(0..ROWS) }))),
             Kind::Create => {
@@ -164,7 +198,11 @@ impl Load {
     }
 }
 
-fn draw(random: &mut fastrand::Rng, round: usize, number: usize) -> Line {
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn draw(random: &mut fastrand::Rng, round: usize, number: usize, node: u16) -> Line {
     let kind = MIX[random.usize(..MIX.len())];
     let (user, topic) = match kind {
         Kind::Stranger => (None, 0),
@@ -174,7 +212,17 @@ fn draw(random: &mut fastrand::Rng, round: usize, number: usize) -> Line {
         _ => (Some(random.usize(..USERS).min(random.usize(..USERS))), 0),
     };
     let user = user.map(|user| round * USERS + user);
-    Line { kind, user, topic, outcome: Outcome::NoAnswer, upstream_calls: 0, slots_in_use: 0 }
+    Line {
+        kind,
+        user,
+        topic,
+        node,
+        outcome: Outcome::NoAnswer,
+        ended: None,
+        is_at_risk: false,
+        upstream_calls: 0,
+        slots_in_use: 0,
+    }
 }
 
 async fn read(answer: Response<Incoming>, number: usize, kind: Kind) -> Result<Outcome> {
@@ -196,7 +244,7 @@ async fn read(answer: Response<Incoming>, number: usize, kind: Kind) -> Result<O
         (_, 429, Some("rate_limited"), _) => Outcome::Refused,
         (_, 502, Some("upstream_unreachable"), _) => Outcome::Unreachable,
         (_, 502, Some("upstream_failed"), _) => Outcome::UpstreamFailed,
-        (Kind::Create, 503, Some("idempotency_unavailable"), _) => Outcome::StillRunning,
+        (Kind::Create, 503, Some("idempotency_unavailable"), _) => Outcome::KeyUnavailable,
         (Kind::Create, 409, Some("idempotency_outcome_unknown"), _) => Outcome::MayHaveRun,
         _ => Outcome::Unexpected(status),
     })

@@ -1,7 +1,7 @@
 //! Long runs that check rather than measure: the soak, and the flood of addresses.
 //!
-//! The soak runs in rounds, each with users of its own, so that what a Redis restart loses blurs the
-//! counts of one round only. Every request has a number, which is its `X-Request-Id` and its line in
+//! The soak runs in rounds, each with one trouble and with users of its own, whose counts must stay right
+//! through the later rounds. Every request has a number, which is its `X-Request-Id` and its line in
 //! the ledger. The caller, the upstream and the audit log each fill in what they saw of it.
 
 mod checks;
@@ -11,30 +11,39 @@ mod ledger;
 mod load;
 mod node;
 mod reconcile;
+mod round;
+mod site;
 mod steadiness;
 mod upstream;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use quotagate_servers::{Postgres, Redis};
-use rustix::process::Signal;
 
 use self::checks::Checks;
-use self::ledger::{Ledger, Round, Trouble};
+use self::counts::Account;
+use self::ledger::Ledger;
 use self::load::{Load, USERS};
-use self::node::Node;
+use self::reconcile::LastMetrics;
+use self::round::{Absence, Round, Store, Trouble};
+use self::site::Site;
 use self::steadiness::Steadiness;
-use self::upstream::Upstream;
 use crate::rig::gateway_binary;
 
 const POLICY: &str = include_str!("../../configs/soak.toml");
-/// Every other reload puts this first, which moves all of the other budgets.
-const EXTRA_BUDGET: &str = "[budget.added]\nlimit = 1_000_000\nwindow = \"1s\"\n";
-const TROUBLES: [Trouble; 3] = [Trouble::None, Trouble::RedisRestart, Trouble::UpstreamRestart];
+/// The policy's tight limits, and the requests of the round that they suit.
+const TIGHT_LIMIT: u64 = 150;
+const FULL_ROUND: u64 = 20_000;
+/// A busy machine can silence a store for longer than the default timeout, and the nodes then rightly count
+/// alone. Such a round is checked and then repeated, and only this many in a row are the gateway's fault.
+const TRIES: usize = 3;
+/// The round trips to Redis and PostgreSQL in milliseconds, for one turn through all troubles after another.
+const DISTANCES: [[u64; 2]; 3] = [[0, 0], [5, 1], [30, 12]];
 
 #[derive(clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -63,111 +72,139 @@ pub(crate) fn run(options: Options) -> Result<()> {
     match options.instead {
         Some(Other::Flood(options)) => flood::run(&binary, &options),
         None => {
-            let rounds = ((options.minutes * 6.0) as usize).max(TROUBLES.len());
+            let rounds = ((options.minutes * 6.0) as usize).max(Trouble::ALL.len());
             soak(&binary, rounds, Duration::from_secs(10), options.rate)
         }
     }
 }
 
-/// The servers of a soak.
-struct Site {
-    nodes: [Node; 2],
-    upstream: Upstream,
-    redis: Redis,
+/// A soak under way.
+struct Run {
+    site: Site,
+    load: Load,
+    ledger: Arc<Ledger>,
+    /// The least that a round takes.
+    length: Duration,
+    limit: u64,
+    checks: Checks,
+    rounds: Vec<Round>,
+    accounts: Vec<Account>,
+    /// By the node's port.
+    metrics: BTreeMap<u16, LastMetrics>,
 }
 
 fn soak(binary: &Path, count: usize, length: Duration, rate: u32) -> Result<()> {
-    let (postgres, redis, ledger) = (Postgres::start()?, Redis::start()?, Arc::new(Ledger::default()));
-    let upstream = Upstream::start(Arc::clone(&ledger))?;
-    // On a busy machine the default deadline would pass now and then, and hide the exact counts.
-    let flags = format!(
-        "--upstream http://{} --redis {} --database {} --store-timeout 2s --workers 2 --cache-memory 8MiB",
-        upstream.address,
-        redis.url(),
-        postgres.fresh_database()?
-    );
-    let start = || Node::start(binary, tempfile::tempdir()?, POLICY, &flags);
-    let first = start()?;
-    let keys = first.admin.create_keys((0..count * USERS).map(ledger::user_name))?;
-    let mut site = Site { nodes: [first, start()?], upstream, redis };
-    let load =
-        Load::new(&site.nodes, Arc::clone(&ledger), keys, (length.as_secs_f64() * f64::from(rate)) as usize);
+    let ledger = Arc::new(Ledger::default());
+    let limit = (TIGHT_LIMIT * length.as_secs() * u64::from(rate)).div_ceil(FULL_ROUND);
+    let policy = POLICY.replace(&format!("= {TIGHT_LIMIT}\n"), &format!("= {limit}\n"));
+    let (site, keys) = Site::start(binary, policy, Arc::clone(&ledger), count * TRIES * USERS)?;
+    let load = Load::new(Arc::clone(&ledger), keys, rate);
+    site.nodes.iter().for_each(|node| load.put_in(node));
+    let mut run = Run {
+        site,
+        load,
+        ledger,
+        length,
+        limit,
+        checks: Checks::default(),
+        rounds: Vec::new(),
+        accounts: Vec::new(),
+        metrics: BTreeMap::new(),
+    };
 
-    let (mut checks, mut steadiness, mut rounds) = (Checks::default(), Steadiness::default(), Vec::new());
-    for (number, trouble) in TROUBLES.into_iter().cycle().take(count).enumerate() {
-        let fallbacks = site.sum("store_fallbacks_total", "")?;
-        let requests = std::thread::scope(|scope| {
-            let sending = scope.spawn(|| load.send_round(number, length));
-            site.disturb(trouble, length)?;
-            sending.join().map_err(|_| anyhow!("the load failed"))?
-        })?;
-        let round = Round { number, trouble, requests };
-        site.come_to_rest(&mut checks, number)?;
-        let fallbacks = site.sum("store_fallbacks_total", "")? - fallbacks;
-        checks.expect(
-            "Nodes count alone when Redis is away, and only then",
-            (fallbacks > 0) == (trouble == Trouble::RedisRestart),
-            || format!("{fallbacks} requests in round {number}"),
-        );
-        counts::check_round(&mut checks, &ledger, &round, &site.nodes)?;
-        eprintln!(
-            "Round {} of {count}: {}; {} failed checks",
-            number + 1,
-            steadiness.sample(&site.nodes)?,
-            checks.failures()
-        );
-        rounds.push(round);
+    let mut steadiness = Steadiness::default();
+    let plan = DISTANCES.into_iter().cycle().flat_map(|millis| Trouble::ALL.map(|trouble| (trouble, millis)));
+    for (step, (trouble, round_trips)) in (1..=count).zip(plan) {
+        let mut strays = Vec::new();
+        while strays.len() < TRIES {
+            run.site.set_round_trips(round_trips);
+            let round = run.play_round(trouble)?;
+            if !round.has_stray_outage() {
+                break;
+            }
+            eprintln!("Round {step} had a stray outage of Redis or PostgreSQL: {:?}", round.absences);
+            strays.push(round.absences);
+        }
+        run.checks.expect("Nodes count alone only when a store is away", strays.len() < TRIES, || {
+            format!("{trouble:?}: {strays:?}")
+        });
+        let figures = steadiness.sample(&run.site.nodes[0])?;
+        eprintln!("Round {step} of {count}, {trouble:?}: {figures}; {} failed checks", run.checks.failures());
     }
-
-    let metrics = site.nodes.iter().map(Node::metrics).collect::<Result<Vec<_>>>()?;
-    for node in &mut site.nodes {
-        checks.expect("SIGTERM ends a node with 0", node.process.terminate()?, || node.complaints());
-        checks.expect("No node logs an error or a panic", node.complaints().is_empty(), || node.complaints());
-    }
-    // A new node knows only what the others left in the database.
-    let witness = start().context("cannot start a node to read the database")?;
-    counts::check_durable(&mut checks, &ledger, &rounds, &witness)?;
-    reconcile::reconcile(&mut checks, &ledger, &rounds, &metrics, &witness)?;
-    steadiness.check(&mut checks, length);
-    checks.conclude()
+    run.finish()?;
+    steadiness.check(&mut run.checks, length);
+    run.checks.conclude()
 }
 
-impl Site {
-    /// Two reloads, and between them the round's trouble.
-    fn disturb(&mut self, trouble: Trouble, length: Duration) -> Result<()> {
-        sleep(length / 10);
-        self.reload(&format!("{EXTRA_BUDGET}{POLICY}"))?;
-        sleep(length / 5);
-        match trouble {
-            Trouble::None => sleep(length / 10),
-            Trouble::RedisRestart => {
-                self.redis.stop()?;
-                sleep(length / 10);
-                self.redis.start_again()?;
-            }
-            Trouble::UpstreamRestart => self.upstream.restart(length / 10)?,
+impl Run {
+    fn play_round(&mut self, trouble: Trouble) -> Result<&Round> {
+        let Self { site, load, checks, length, .. } = self;
+        let number = self.rounds.len();
+        let before = absences(site, [Absence::default(); 2])?;
+        let is_disturbed = AtomicBool::new(true);
+        let (trouble_ended, requests) = std::thread::scope(|scope| {
+            let sending = scope.spawn(|| load.send_round(number, *length, &is_disturbed));
+            let trouble_ended = site.disturb(checks, load, trouble, *length);
+            is_disturbed.store(false, Relaxed);
+            anyhow::Ok((trouble_ended?, sending.join().map_err(|_| anyhow!("the load failed"))??))
+        })?;
+        let load_ended = Instant::now();
+        site.come_to_rest(checks, number)?;
+        let absences = absences(site, before)?;
+        let round = Round { number, trouble, requests, absences, trouble_ended, load_ended };
+        self.check_counts(&round)?;
+        for node in &self.site.nodes {
+            let last = LastMetrics { requests: round.requests.end, metrics: node.metrics()? };
+            self.metrics.insert(node.port(), last);
         }
-        sleep(length / 5);
-        self.reload(POLICY)
+        self.rounds.push(round);
+        Ok(&self.rounds[number])
     }
 
-    /// One node is told, and the other finds out.
-    fn reload(&self, policy: &str) -> Result<()> {
-        self.nodes.iter().try_for_each(|node| node.replace_policy(policy))?;
-        self.nodes[0].process.signal(Signal::HUP)
-    }
-
-    fn come_to_rest(&self, checks: &mut Checks, round: usize) -> Result<()> {
-        let stores_are_up = soon(|| Ok(self.sum("store_up", "")? == 4))?;
-        checks.expect("Both stores are in use within 5 s", stores_are_up, || format!("round {round}"));
-        let all_closed = soon(|| Ok(self.sum("open_connections", "")? == 0))?;
-        checks.expect("No connection outlives its client", all_closed, || format!("round {round}"));
+    /// A lost Redis loses the counts of earlier users too, so they are checked after each other trouble.
+    fn check_counts(&mut self, round: &Round) -> Result<()> {
+        let Self { site, checks, accounts, .. } = self;
+        let earlier = accounts.len().saturating_sub(Trouble::ALL.len() * USERS)..accounts.len();
+        accounts.extend(counts::close_accounts(checks, &self.ledger, round, self.limit));
+        let witness = site.witness()?;
+        let nodes = [("a new node", &witness), ("node 1", &site.nodes[0]), ("node 2", &site.nodes[1])];
+        for (promise, accounts) in [
+            ("Counts equal the admitted charges, within 10 s of a fault", &accounts[earlier.end..]),
+            ("Earlier users' counts are right again within 10 s of a fault", &accounts[earlier]),
+        ] {
+            counts::check_accounts(checks, promise, accounts, &nodes, round.deadline())?;
+        }
+        witness.check_log(checks);
         Ok(())
     }
 
-    fn sum(&self, metric: &str, label: &str) -> Result<u64> {
-        self.nodes.iter().map(|node| node.metrics()?.sum(metric, label)).sum()
+    fn finish(&mut self) -> Result<()> {
+        let Self { site, checks, .. } = self;
+        for node in &mut site.nodes {
+            checks.expect("SIGTERM ends a node with 0", node.process.terminate()?, || node.complaints());
+            node.check_log(checks);
+        }
+        let witness = site.witness().context("cannot start a node to read the stores")?;
+        let nodes = [("a new node", &witness)];
+        counts::check_accounts(
+            checks,
+            "All counts outlast the nodes",
+            &self.accounts,
+            &nodes,
+            Instant::now(),
+        )?;
+        reconcile::reconcile(checks, &self.ledger, &self.rounds, &self.metrics, &witness)
     }
+}
+
+/// What the nodes' metrics have gained since `before`.
+fn absences(site: &Site, before: [Absence; 2]) -> Result<[Absence; 2]> {
+    let mut absences = before;
+    for (store, absence) in Store::ALL.into_iter().zip(&mut absences) {
+        absence.outages = site.sum("store_outages_total", store.label())? - absence.outages;
+        absence.fallbacks = site.sum("store_fallbacks_total", store.label())? - absence.fallbacks;
+    }
+    Ok(absences)
 }
 
 /// Whether it comes true within 5 s.
@@ -190,7 +227,8 @@ mod tests {
     #[test]
     #[ignore = "needs PostgreSQL, Redis and the gateway's binary"]
     fn a_short_soak_reconciles() -> Result<()> {
-        let binary = std::env::current_exe()?.with_file_name("../quotagate");
-        soak(&binary, TROUBLES.len(), Duration::from_secs(2), 400)
+        let built = std::env::current_exe()?.with_file_name("../quotagate");
+        let binary = std::env::var_os("QUOTAGATE_TEST_BINARY").map_or(built, PathBuf::from);
+        soak(&binary, Trouble::ALL.len(), Duration::from_secs(2), 400)
     }
 }

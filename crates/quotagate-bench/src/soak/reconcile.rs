@@ -6,16 +6,25 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::checks::Checks;
-use super::ledger::{Kind, Ledger, Line, Outcome, Round, Trouble, user_name};
+use super::ledger::{Kind, Ledger, Line, Outcome, user_name};
+use super::load::SHARING_A_KEY;
 use super::node::{Metrics, Node};
+use super::round::{Round, Store, Trouble};
 
 type ByStatus = BTreeMap<u16, u64>;
+
+/// A node's metrics at the end of the last round that it lived through.
+pub(super) struct LastMetrics {
+    /// How many requests the ledger had by then.
+    pub(super) requests: usize,
+    pub(super) metrics: Metrics,
+}
 
 pub(super) fn reconcile(
     checks: &mut Checks,
     ledger: &Ledger,
     rounds: &[Round],
-    metrics: &[Metrics],
+    metrics: &BTreeMap<u16, LastMetrics>,
     node: &Node,
 ) -> Result<()> {
     let lines = ledger.lines();
@@ -33,30 +42,17 @@ pub(super) fn reconcile(
     for (key, &runs) in &runs_by_key {
         checks.expect("No idempotent create runs twice", runs <= 1, || format!("{key:?} ran {runs} times"));
     }
-    let records = check_audit_log(checks, &lines, node)?;
-    let sum = |metric, label: &str| metrics.iter().map(|node| node.sum(metric, label)).sum::<Result<u64>>();
-    for class in 1..=5 {
-        let recorded: u64 = records.range(class * 100..class * 100 + 100).map(|(_, count)| count).sum();
-        let counted = sum("requests_total", &format!("{class}xx"))?;
-        checks.expect("The metrics agree with the audit log", counted == recorded, || {
-            format!("{class}xx: {counted} against {recorded}")
-        });
+    let recorded = check_audit_log(checks, &lines, node)?;
+    for (&node, last) in metrics {
+        check_metrics(checks, &lines, &recorded, node, last)?;
     }
-    let (refusals, refused) = (sum("refusals_total", "")?, answers.get(&429).copied().unwrap_or_default());
-    checks.expect("The metrics count every refusal", refusals == refused, || {
-        format!("{refusals} of {refused}")
-    });
-    let (reloads, failed) = (sum("policy_reloads_total", "")?, sum("policy_reload_failures_total", "")?);
-    checks.expect("Every reload takes effect", reloads >= 4 * rounds.len() as u64 && failed == 0, || {
-        format!("{reloads} did, {failed} failed")
-    });
 
     let count = |wanted: fn(&Line) -> bool| lines.iter().filter(|line| wanted(line)).count();
-    let restarts = |trouble| rounds.iter().filter(|round| round.trouble == trouble).count();
+    let mut records = ByStatus::new();
+    recorded.iter().flatten().for_each(|&status| *records.entry(status).or_default() += 1);
     println!("Requests sent      {}", lines.len());
-    println!("Answers            {} {answers:?} (499: hung up)", answers.values().sum::<u64>());
+    println!("Answers            {answers:?} (0: none, 499: hung up)");
     println!("Audit records      {} {records:?}", records.values().sum::<u64>());
-    println!("Metrics            {}", sum("requests_total", "")?);
     println!("Upstream calls     {}", lines.iter().map(|line| u64::from(line.upstream_calls)).sum::<u64>());
     println!("Decisions          {}", count(|line| matches!(line.kind, Kind::Decide | Kind::ForwardAuth)));
     let repeated = |kind| {
@@ -66,21 +62,58 @@ pub(super) fn reconcile(
             .count()
     };
     let (hits, replays) = (repeated(Kind::Cached), repeated(Kind::Create));
+    let over_limit = count(|line| line.outcome == Outcome::Refused && !line.kind.holds_slot());
     checks.expect(
-        "The load meets refusals, cache hits and replays",
-        refused > 0 && hits > 0 && replays > 0,
+        "The load meets limits, cache hits and replays",
+        over_limit > 0 && hits > 0 && replays > 0,
         String::new,
     );
     println!("Cache hits         {hits}");
     println!("Idempotent creates {} run, {replays} replayed", runs_by_key.values().sum::<u64>());
-    println!("Reloads            {reloads}");
-    println!(
-        "Redis restarts     {} ({} requests counted alone)",
-        restarts(Trouble::RedisRestart),
-        sum("store_fallbacks_total", "")?
-    );
-    println!("Upstream restarts  {}", restarts(Trouble::UpstreamRestart));
+    for store in Store::ALL {
+        let fallbacks: u64 = rounds.iter().map(|round| round.fallbacks(store)).sum();
+        println!("Counted alone      {fallbacks} without {store:?}");
+    }
+    println!("At risk in a kill  {}", count(|line| line.is_at_risk));
+    let strays = rounds.iter().filter(|round| round.has_stray_outage()).count();
+    println!("Rounds             {}, of which {strays} had a stray outage", rounds.len());
     Ok(())
+}
+
+fn check_metrics(
+    checks: &mut Checks,
+    lines: &[Line],
+    recorded: &[Option<u16>],
+    node: u16,
+    LastMetrics { requests, metrics }: &LastMetrics,
+) -> Result<()> {
+    let served = || lines[..*requests].iter().zip(recorded).filter(|(line, _)| line.node == node);
+    for class in 1..=5 {
+        let recorded = served().filter(|(_, status)| status.is_some_and(|status| status / 100 == class));
+        let recorded = recorded.count() as u64;
+        let counted = metrics.sum("requests_total", &format!("{class}xx"))?;
+        checks.expect("The metrics agree with the audit log", counted == recorded, || {
+            format!("{class}xx: {counted} against {recorded}")
+        });
+    }
+    let refused = served().filter(|(line, _)| line.outcome == Outcome::Refused).count() as u64;
+    let refusals = metrics.sum("refusals_total", "")?;
+    checks.expect("The metrics count every refusal", refusals == refused, || {
+        format!("{refusals} of {refused}")
+    });
+    let failed = metrics.sum("policy_reload_failures_total", "")?;
+    checks.expect("No reload fails", failed == 0, || format!("{failed} did"));
+    Ok(())
+}
+
+/// Whether another create with the same key got as far as holding it.
+fn has_rival(lines: &[Line], line: &Line) -> bool {
+    let has_held = |other: &Line| {
+        other.upstream_calls > 0
+            || matches!(other.outcome, Outcome::Unreachable | Outcome::UpstreamFailed | Outcome::Lost)
+    };
+    let mut neighbors = lines.iter().skip(line.topic * SHARING_A_KEY).take(SHARING_A_KEY);
+    neighbors.any(|other| (other.kind, other.user) == (line.kind, line.user) && has_held(other))
 }
 
 fn check_request(checks: &mut Checks, lines: &[Line], number: usize, trouble: Trouble) {
@@ -88,9 +121,9 @@ fn check_request(checks: &mut Checks, lines: &[Line], number: usize, trouble: Tr
     let detail = || format!("{number}, {trouble:?}: {line:?}");
     let is_expected = match line.outcome {
         Outcome::NoAnswer | Outcome::Unexpected(_) => false,
-        Outcome::Cut | Outcome::Unreachable | Outcome::UpstreamFailed | Outcome::MayHaveRun => {
-            upstream_restarts
-        }
+        Outcome::Cut | Outcome::Unreachable | Outcome::UpstreamFailed => upstream_restarts,
+        Outcome::MayHaveRun => (upstream_restarts || trouble == Trouble::NodeKill) && has_rival(lines, line),
+        Outcome::KeyUnavailable => trouble == Trouble::PostgresRestart || has_rival(lines, line),
         Outcome::Refused => line.user.is_some(),
         Outcome::Repeated { of } => lines.get(of).is_some_and(|first| {
             (first.kind, first.user, first.topic) == (line.kind, line.user, line.topic)
@@ -98,13 +131,13 @@ fn check_request(checks: &mut Checks, lines: &[Line], number: usize, trouble: Tr
         }),
         _ => true,
     };
-    checks.expect("Every request gets its own answer, and fails only with the upstream", is_expected, detail);
+    checks.expect("Every request gets its own answer, and fails only with its trouble", is_expected, detail);
 
     // A request with no body is sent once more if a reused connection dies under it.
     let resent = u8::from(upstream_restarts && !matches!(line.kind, Kind::Rows | Kind::Create));
     let calls = match line.outcome {
         Outcome::Relayed(_) | Outcome::HungUp | Outcome::Cut => 1..=1 + resent,
-        Outcome::UpstreamFailed => 0..=1 + resent,
+        Outcome::UpstreamFailed | Outcome::Lost => 0..=1 + resent,
         _ => 0..=0,
     };
     checks.expect(
@@ -114,29 +147,33 @@ fn check_request(checks: &mut Checks, lines: &[Line], number: usize, trouble: Tr
     );
 }
 
-fn check_audit_log(checks: &mut Checks, lines: &[Line], node: &Node) -> Result<ByStatus> {
-    let (mut by_status, mut by_request) = (ByStatus::new(), vec![0_u32; lines.len()]);
+/// Returns the status of each request's record.
+fn check_audit_log(checks: &mut Checks, lines: &[Line], node: &Node) -> Result<Vec<Option<u16>>> {
+    let mut by_request = vec![(0_u32, None); lines.len()];
     for text in node.admin.lines("/v1/audit/export?format=jsonl&kind=request")? {
         let record: Value = serde_json::from_str(&text?)?;
         let status = record["status"].as_u64().unwrap_or_default() as u16;
-        *by_status.entry(status).or_default() += 1;
         let number = record["request_id"].as_str().and_then(|id| id.parse::<usize>().ok());
         let line = number.and_then(|number| lines.get(number));
         let agrees = line.is_some_and(|line| {
             // The answer may have been on its way, and a call with a slot runs on.
             let crossed = line.outcome == Outcome::HungUp && [200, 502].contains(&status);
-            (status == line.outcome.status() || crossed)
+            (status == line.outcome.status() || crossed || line.outcome == Outcome::Lost)
                 && record["user"].as_str() == line.user.map(user_name).as_deref()
         });
         checks.expect("A record has its request's status and user", agrees, || {
             format!("{record} for {line:?}")
         });
-        number.and_then(|number| by_request.get_mut(number)).into_iter().for_each(|count| *count += 1);
+        if let Some(records) = number.and_then(|number| by_request.get_mut(number)) {
+            *records = (records.0 + 1, Some(status));
+        }
     }
-    for (number, records) in by_request.into_iter().enumerate() {
-        checks.expect("Every request has exactly one record", records == 1, || {
-            format!("{number} has {records}: {:?}", lines[number])
-        });
+    for (number, (line, &(records, _))) in lines.iter().zip(&by_request).enumerate() {
+        checks.expect(
+            "Every request has exactly one record, but a killed node's last may have none",
+            records == 1 || records == 0 && line.is_at_risk,
+            || format!("{number} has {records}: {line:?}"),
+        );
     }
-    Ok(by_status)
+    Ok(by_request.into_iter().map(|(_, status)| status).collect())
 }

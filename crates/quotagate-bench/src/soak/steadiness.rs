@@ -1,4 +1,4 @@
-//! Whether the nodes' memory and file descriptors stay flat.
+//! Whether a node's memory and file descriptors stay flat.
 
 use std::time::Duration;
 
@@ -13,44 +13,37 @@ const MEMORY_SLACK_KIB: u64 = 8 << 10;
 /// Idle connections to the upstream and the database come and go.
 const DESCRIPTOR_SLACK: u64 = 24;
 
-/// Each node's figures at the end of each round.
+/// Its figures at the end of each round.
 #[derive(Default)]
 pub(super) struct Steadiness {
-    memory_kib: [Vec<u64>; 2],
-    descriptors: [Vec<u64>; 2],
+    memory_kib: Vec<u64>,
+    descriptors: Vec<u64>,
 }
 
 impl Steadiness {
     /// Takes the figures, and returns them as text.
-    pub(super) fn sample(&mut self, nodes: &[Node; 2]) -> Result<String> {
-        let mut texts = Vec::new();
-        for (at, Node { process, .. }) in nodes.iter().enumerate() {
-            let (kib, descriptors) = (process.resident_memory()? >> 10, process.descriptors()?);
-            self.memory_kib[at].push(kib);
-            self.descriptors[at].push(descriptors);
-            texts.push(format!("{} MiB and {descriptors} descriptors", kib >> 10));
-        }
-        Ok(texts.join(", "))
+    pub(super) fn sample(&mut self, node: &Node) -> Result<String> {
+        let (kib, descriptors) = (node.process.resident_memory()? >> 10, node.process.descriptors()?);
+        self.memory_kib.push(kib);
+        self.descriptors.push(descriptors);
+        Ok(format!("{} MiB and {descriptors} descriptors", kib >> 10))
     }
 
     /// Compares the last quarter of the run with the second.
     pub(super) fn check(&self, checks: &mut Checks, round: Duration) {
-        let quarter = self.memory_kib[0].len() / 4;
+        let quarter = self.memory_kib.len() / 4;
         if round * (quarter as u32) < WARM_UP {
             return println!("Memory and descriptors are judged only in a run of 4 minutes or more");
         }
-        for (promise, name, nodes, slack) in [
+        for (promise, name, samples, slack) in [
             ("Memory stays flat", "Memory, KiB", &self.memory_kib, MEMORY_SLACK_KIB),
             ("File descriptors stay flat", "Descriptors", &self.descriptors, DESCRIPTOR_SLACK),
         ] {
-            for samples in nodes {
-                // A leak raises the floor, which a burst does not.
-                let floor =
-                    |from: usize| samples[from..][..quarter].iter().min().copied().unwrap_or_default();
-                let (early, late) = (floor(quarter), floor(samples.len() - quarter));
-                println!("{name:18} {early} after warm-up, {late} at the end");
-                checks.expect(promise, late <= early + slack, || format!("from {early} to {late}"));
-            }
+            // A leak raises the floor, which a burst does not.
+            let floor = |from: usize| samples[from..][..quarter].iter().min().copied().unwrap_or_default();
+            let (early, late) = (floor(quarter), floor(samples.len() - quarter));
+            println!("{name:18} {early} after warm-up, {late} at the end");
+            checks.expect(promise, late <= early + slack, || format!("from {early} to {late}"));
         }
     }
 }

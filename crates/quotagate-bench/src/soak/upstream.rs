@@ -104,7 +104,7 @@ impl Api {
         let mut lines = self.ledger.lines();
         let line = lines.get_mut(number)?;
         line.upstream_calls += 1;
-        if !matches!(line.kind, Kind::Slot | Kind::SlotAbandoned | Kind::Stream | Kind::StreamAbandoned) {
+        if !line.kind.holds_slot() {
             return Some((line.kind, None));
         }
         let slot = Arc::clone(self.slots.lock().ok()?.entry(line.user).or_default());
