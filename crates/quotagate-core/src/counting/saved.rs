@@ -13,11 +13,11 @@ use std::ops::Range;
 
 use foldhash::{HashMap, HashSet};
 
-use super::Counters;
 use super::charges::Charges;
 use super::counter::{Charge, Counter};
 use super::known::Kind;
 use super::shard::Shard;
+use super::{Algorithm, Counters};
 use crate::policy::Budget;
 use crate::time::{Micros, Now};
 
@@ -48,7 +48,9 @@ impl Counters {
             }
             for (id, counter) in position.into_iter().flat_map(|position| shard.counters(position)) {
                 let is_saved = match Kind::of(id) {
-                    Kind::Spent | Kind::Limit => true,
+                    // The stamp of a held slot is no time, and would be read as damage.
+                    Kind::Spent => counter.newest.stamp != Algorithm::HELD,
+                    Kind::Limit => true,
                     Kind::Refunded => saving == Saving::AllAtStop,
                     Kind::RefusalLogged => false,
                 };

@@ -15,9 +15,13 @@ impl Node {
     /// `second` is the Unix time.
     async fn start(path: &Path, algorithm: &str, second: Micros) -> Self {
         let text = format!("[budget.api]\nlimit = 2\nwindow = \"1h\"\nalgorithm = \"{algorithm}\"");
+        Self::with_policy(path, &text, second).await
+    }
+
+    async fn with_policy(path: &Path, text: &str, second: Micros) -> Self {
         let clock = ManualClock::default();
         clock.step_wall(second * SECOND);
-        let policy = Policy::load(&Source::new("policy.toml", &text), None).unwrap();
+        let policy = Policy::load(&Source::new("policy.toml", text), None).unwrap();
         let settings = Settings { clock: clock.clone().into(), ..Settings::default() };
         let (limiter, file) =
             Limiter::with_saved_counts(policy, settings, StoreSettings::default(), path).await;
@@ -129,4 +133,22 @@ async fn damage_costs_the_records_from_there_on_and_invents_nothing() {
             assert_eq!(kept.unwrap(), damaged);
         }
     }
+}
+
+#[tokio::test]
+async fn a_slot_that_is_held_during_a_save_costs_no_count() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("counts");
+    let policy = "[budget.api]\nlimit = 9\nwindow = \"1h\"\n\
+                  [budget.slots]\nlimit = 1\nwindow = \"1m\"\nalgorithm = \"concurrent\"";
+    let mut node = Node::with_policy(&path, policy, 0).await;
+    let facts = Facts::new("GET", "/", Some(1_u32.to_be_bytes().into()));
+    let _in_flight = node.limiter.decide(facts, Party::Anonymous).await;
+    node.file.save().unwrap();
+    node.wait(2).await;
+    node.file.save().unwrap();
+
+    let next = Node::with_policy(&path, policy, 0).await;
+    assert_eq!([next.used(1).await, next.used(2).await], [1, 1]);
+    assert_eq!(next.wait(1).await, 0);
 }
