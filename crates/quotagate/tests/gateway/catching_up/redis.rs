@@ -9,7 +9,9 @@ use super::*;
 async fn a_spent_quota_stays_spent_on_every_node_when_redis_restarts_empty() {
     let mut redis = Redis::start().unwrap();
     let policy = "[budget.month]\nlimit = 1000\nwindow = '30d'\ncost = 100";
-    let (nodes, upstream) = crate::shared_counts::nodes::<3>(policy, &["--redis", &redis.url()]).await;
+    let upstream = Upstream::new().await;
+    let setup = || Setup::new(policy).flags(&["--trust-proxy", "loopback", "--redis", &redis.url()]);
+    let nodes = join_all((0..3).map(async |_| setup().start(&upstream.url()).await)).await;
     for _ in 0..10 {
         nodes[0].get("/").caller(CALLERS[0]).await.assert_status(200);
     }
