@@ -52,7 +52,7 @@ impl Rows {
     fn change(&mut self, now: Now, change: impl FnOnce(&mut Ledger)) {
         let mut ledger = Ledger::new(self.0.values().cloned(), now.wall, 1);
         change(&mut ledger);
-        self.0.extend(ledger.changes(&[]).map(|(row, _)| (row.id.clone(), row)));
+        self.0.extend(ledger.changes(&[]).map(|row| (row.id.clone(), row)));
     }
 }
 
@@ -80,7 +80,7 @@ libfuzzer_sys::fuzz_target!(|input: (Vec<(u8, u16)>, Damage)| {
     let restored = Memory::new();
     restored.0.restore(&damaged(&saved, &input.1)[..], now, 0);
     for row in rows.0.values_mut() {
-        let part = if input.0.len() % 2 == 0 { &mut row.state } else { &mut row.shares };
+        let part = if input.0.len().is_multiple_of(2) { &mut row.state } else { &mut row.shares };
         *part = damaged(part, &input.1);
     }
     rows.write_back(&restored, now);

@@ -29,6 +29,8 @@ pub struct LedgerRow {
     pub state: Vec<u8>,
     /// Each node's own.
     pub shares: Vec<u8>,
+    /// The Unix time after which it may be removed.
+    pub expires: Micros,
 }
 
 /// Stored counters, read at one moment, and what one node's charges make of them.
@@ -46,6 +48,7 @@ struct Entry {
     lead: Micros,
     /// When it will be empty, if it has to be written.
     expires: Option<Micros>,
+    stored_expiry: Micros,
     has_stepped: bool,
 }
 
@@ -119,15 +122,17 @@ impl Ledger {
             let others: Vec<_> = others.map(|(_, other)| other.clone()).collect();
             let mut stored = entry.stored(self.node, Terms::of(budget, claim.limit, now.steady));
             let others = others.iter().map(|other| stored.part_of_total(other)).fold(0, u64::saturating_add);
-            if stored.replace(share, others, budget.algorithm.stamp(budget.window, now, true)) {
+            let has_changed = stored.replace(share, others, budget.algorithm.stamp(budget.window, now, true));
+            // A reload may have lengthened the window.
+            if has_changed || entry.expiry(budget, claim, self.now) > entry.stored_expiry.max(self.now) {
                 entry.mark_changed(budget, claim, self.now);
             }
         }
     }
 
-    /// Each row that has to be written, with its expiry. The shares of `departed` nodes are left out, and
+    /// Each row that has to be written. The shares of `departed` nodes are left out, and
     /// stay in the total.
-    pub fn changes(self, departed: &[u64]) -> impl Iterator<Item = (LedgerRow, Micros)> {
+    pub fn changes(self, departed: &[u64]) -> impl Iterator<Item = LedgerRow> {
         self.entries.into_iter().filter_map(move |(id, entry)| {
             let expires = entry.expires?;
             let mut state = vec![STATE_VERSION];
@@ -138,7 +143,7 @@ impl Ledger {
                 shares.extend(node.to_le_bytes());
                 share.counter().write(&mut shares);
             }
-            Some((LedgerRow { id, state, shares }, expires))
+            Some(LedgerRow { id, state, shares, expires })
         })
     }
 }
@@ -155,6 +160,7 @@ impl Entry {
             shares: read_shares(&row.shares),
             lead: lead.max(seen - now),
             expires: None,
+            stored_expiry: row.expires,
             has_stepped: seen - now > lead,
         })
     }
@@ -166,12 +172,19 @@ impl Entry {
     fn mark_changed(&mut self, budget: &Budget, claim: &Claim, clock: Micros) {
         let terms = Terms::of(budget, claim.limit, clock + self.lead);
         self.shares.retain(|_, share| share.counter().used(&terms) > 0);
-        self.charges.expire(&terms);
-        let lasts = match budget.algorithm {
-            Algorithm::Concurrent => budget.window,
-            _ => self.charges.counter().time_until(0, &terms),
-        };
-        self.expires = Some(clock + lasts);
+        self.expires = Some(self.expiry(budget, claim, clock));
+    }
+
+    fn expiry(&self, budget: &Budget, claim: &Claim, clock: Micros) -> Micros {
+        let terms = Terms::of(budget, claim.limit, clock + self.lead);
+        let mut counter = self.charges.counter();
+        counter.used(&terms);
+        clock
+            + if budget.algorithm == Algorithm::Concurrent {
+                budget.window
+            } else {
+                counter.time_until(0, &terms)
+            }
     }
 }
 

@@ -117,7 +117,10 @@ impl Limiter {
         }
         #[cfg(feature = "stores")]
         self.0.stores.iter().for_each(|stores| stores.node.change(|node| node.adopt(&policy)));
-        self.0.policy.store(Arc::new(policy));
+        #[cfg_attr(not(feature = "stores"), allow(unused_variables))]
+        let previous = self.0.policy.swap(Arc::new(policy));
+        #[cfg(feature = "stores")]
+        self.0.stores.iter().for_each(|stores| stores.follow_reload(&previous, &self.policy()));
         self.forget_refusals(|_| true);
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use quotagate_core::{Backend, Budget};
+use quotagate_core::{Backend, Budget, Policy};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Stores;
@@ -61,6 +61,19 @@ impl Stores {
                 task.write_back.abandon();
             };
             self.context.pending.spawn(self.context.ended.clone().run_until_cancelled_owned(running));
+        }
+    }
+
+    /// A store would let a counter expire with its old window, and one that is new to a budget lacks its counts.
+    pub(crate) fn follow_reload(&self, previous: &Policy, policy: &Policy) {
+        for link in self.links() {
+            let windows = |policy: &Policy| -> BTreeSet<_> {
+                let budgets = policy.budgets().iter().filter(|budget| self.shares_in(link, budget));
+                budgets.map(|budget| (budget.identity(), budget.window)).collect()
+            };
+            if !windows(policy).is_subset(&windows(previous)) {
+                link.state.backlog.add_prefix(Vec::new());
+            }
         }
     }
 

@@ -56,8 +56,9 @@ impl Sql {
         connection.responses.add();
         let now = locked.clock.filter(|_| self.prefers_server_clock).unwrap_or_else(|| self.clock.now().wall);
 
+        let rows = locked.rows.drain(..);
         let rows =
-            locked.rows.drain(..).map(|row| LedgerRow { id: row.id, state: row.state, shares: row.shares });
+            rows.map(|CountRow { id, state, shares, expires }| LedgerRow { id, state, shares, expires });
         let mut ledger = Ledger::new(rows, now, nodes.own);
         for job in &mut *jobs {
             if !job.shares.is_empty() {
@@ -65,7 +66,7 @@ impl Sql {
             }
             ledger.charge(&job.policy, &mut job.plan, job.refused);
         }
-        let row = |(LedgerRow { id, state, shares }, expires)| CountRow { id, state, shares, expires };
+        let row = |LedgerRow { id, state, shares, expires }| CountRow { id, state, shares, expires };
         let changed: Vec<_> = ledger.changes(&nodes.departed).map(row).collect();
         set(jobs, Outcome::Unknown);
         locked.commit(&changed).await?;

@@ -167,7 +167,7 @@ fn charge(
     let mut ledger = Ledger::new(rows.values().cloned(), now, nodes.own);
     ledger.replace_shares(policy, plan, shares, nodes.former);
     ledger.charge(policy, plan, false);
-    rows.extend(ledger.changes(&nodes.departed).map(|(row, _)| (row.id.clone(), row)));
+    rows.extend(ledger.changes(&nodes.departed).map(|row| (row.id.clone(), row)));
 }
 
 /// Has every node charge every counter of both callers.

@@ -202,6 +202,19 @@ async fn a_window_that_a_reload_has_lengthened_is_not_counted_twice() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_counter_that_no_request_meets_is_kept_for_a_reloaded_window() {
+    let policy = |window| format!("[budget.api]\nlimit = 99\nwindow = \"{window}\"");
+    let ([node], server) = nodes(&policy("1h")).await;
+    spend(&node, "api", 1).await;
+    seconds(1).await;
+    let expiry = || server.lock().data.rows.values().map(|row| row.expires).max().unwrap();
+    let before = expiry();
+    node.limiter.reload(super::policy(&policy("5h"))).unwrap();
+    seconds(1).await;
+    assert_eq!(expiry() - before, 4 * 3600 * SECOND);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_counter_that_the_store_has_dropped_comes_back_at_its_next_request() {
     let ([node], server) = nodes(&policy()).await;
     spend(&node, "rolling", 5).await;

@@ -119,7 +119,7 @@ impl Store for Path {
                 ledger.replace_shares(&job.policy, &job.plan, &job.shares, nodes.former);
                 ledger.charge(&job.policy, &mut job.plan, job.refused);
             }
-            server.data.rows.extend(ledger.changes(&nodes.departed).map(|(row, _)| (row.id.clone(), row)));
+            server.data.rows.extend(ledger.changes(&nodes.departed).map(|row| (row.id.clone(), row)));
         };
         let result =
             self.call(|server| (server.restarts == connection.restarts).then(|| charge(server))).await;
