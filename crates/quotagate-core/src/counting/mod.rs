@@ -1,6 +1,7 @@
 //! Exact counters in memory.
 
 mod calendar;
+mod changes;
 mod charges;
 mod counter;
 mod fullest;

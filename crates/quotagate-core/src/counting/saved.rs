@@ -13,6 +13,7 @@ use std::ops::Range;
 
 use foldhash::{HashMap, HashSet};
 
+use super::changes::Change;
 use super::charges::Charges;
 use super::counter::{Charge, Counter};
 use super::known::Kind;
@@ -42,8 +43,13 @@ impl Counters {
     pub fn save(&self, parts: Range<usize>, saving: Saving, now: Now) -> Option<Vec<u8>> {
         let mut ids = HashSet::default();
         let mut counters = Vec::new();
-        let mut write_row = |shard: &Shard, subject: &[u8], position: Option<u32>| {
-            if saving == Saving::Changes {
+        let long_term: HashSet<u32> = {
+            let known = self.budgets.read();
+            let budgets = known.budgets().filter(|budget| saving == Saving::Changes && budget.is_long_term());
+            budgets.flat_map(|budget| Kind::ALL.map(|kind| kind.id(budget))).collect()
+        };
+        let mut write_row = |shard: &Shard, subject: &[u8], position: Option<u32>, change: Option<Change>| {
+            if change == Some(Change::Lowered) {
                 write_counter(WHOLE_ROW, subject, &Counter::default(), &mut counters);
             }
             for (id, counter) in position.into_iter().flat_map(|position| shard.counters(position)) {
@@ -54,7 +60,7 @@ impl Counters {
                     Kind::Refunded => saving == Saving::AllAtStop,
                     Kind::RefusalLogged => false,
                 };
-                if is_saved {
+                if is_saved && (change != Some(Change::Charged) || long_term.contains(&id)) {
                     ids.insert(id);
                     write_counter(id, subject, &counter, &mut counters);
                 }
@@ -62,9 +68,12 @@ impl Counters {
         };
         for mut shard in self.shards()[parts].iter().map(|shard| shard.lock()) {
             if saving == Saving::Changes {
-                shard.take_changes(&mut write_row);
+                shard.take_changes(|shard, subject, at, change| write_row(shard, subject, at, Some(change)));
             } else {
-                shard.positions().into_iter().for_each(|at| write_row(&shard, shard.subject(at), Some(at)));
+                shard
+                    .positions()
+                    .into_iter()
+                    .for_each(|at| write_row(&shard, shard.subject(at), Some(at), None));
             }
         }
         (!counters.is_empty()).then(|| [self.names(&ids, now), counters].concat())

@@ -5,21 +5,22 @@
 //! copies what is live to a new one, where each row's blocks follow it.
 //!
 //! ```text
-//! row: changed 1 bit | subject length 15 bits | counter count u16 | subject, padded to whole cells | slots, sorted by id
+//! row: charged 1 bit | subject length 15 bits | counter count u16 | subject, padded to whole cells | slots, sorted by id
 //! ```
 
 use std::ops::Range;
 
 use siphasher::sip::SipHasher13;
 
+use super::changes::{Change, Changes};
 use super::counter::{Cell, Counter};
 use super::index::Index;
 use super::slot;
 
 const CELL: usize = size_of::<Cell>();
 const HEAD: usize = 4;
-/// In a row's second byte: it is on the list of changed rows.
-const CHANGED: u8 = 0x80;
+/// In a row's second byte: it is on the list of changes as charged.
+const CHARGED: u8 = 0x80;
 /// A row's share of the index.
 const INDEX_BYTES: usize = 8;
 /// A row with no more counters is scanned, and moves to stay beside a new block.
@@ -50,8 +51,8 @@ pub(super) struct Shard {
     pub(super) sweep_at: usize,
     /// The size that it never passes for long.
     cap: usize,
-    /// The subjects of the rows that have changed since they were saved, if anyone saves them.
-    changed: Option<Vec<Box<[u8]>>>,
+    /// `None` unless someone saves them.
+    changes: Option<Changes>,
 }
 
 impl Shard {
@@ -95,35 +96,35 @@ impl Shard {
 
     #[inline(always)]
     pub(super) fn tracks_changes(&self) -> bool {
-        self.changed.is_some()
+        self.changes.is_some()
     }
 
     #[inline(always)]
-    pub(super) fn mark_changed(&mut self, row: &Row) {
-        if let Some(position) = row.position.filter(|&at| self.cells[at as usize][1] & CHANGED == 0) {
-            self.mark_changed_at(position);
+    pub(super) fn mark_charged(&mut self, row: &Row) {
+        if let (Some(changes), Some(position)) = (&mut self.changes, row.position)
+            && self.cells[position as usize][1] & CHARGED == 0
+        {
+            self.cells[position as usize][1] |= CHARGED;
+            changes.push(row.subject, Change::Charged);
         }
     }
 
-    #[inline(never)]
-    pub(super) fn mark_changed_at(&mut self, position: u32) {
-        if let Some(mut changed) = self.changed.take() {
-            changed.push(self.subject(position).into());
-            self.cells[position as usize][1] |= CHANGED;
-            self.changed = Some(changed);
-        }
+    pub(super) fn mark_lowered(&mut self, subject: &[u8]) {
+        self.changes.iter_mut().for_each(|changes| changes.push(subject, Change::Lowered));
     }
 
     /// Calls `visit` with each subject that has changed since the last call, and its row's position if it
     /// still has one. Changes are tracked from the first call on.
-    pub(super) fn take_changes(&mut self, mut visit: impl FnMut(&Self, &[u8], Option<u32>)) {
-        for subject in self.changed.replace(Vec::new()).unwrap_or_default() {
-            let mut row = Row::of(&subject, &self.hasher);
+    pub(super) fn take_changes(&mut self, mut visit: impl FnMut(&Self, &[u8], Option<u32>, Change)) {
+        let changes = self.changes.take().unwrap_or_default();
+        self.changes = Some(changes.like());
+        for (subject, change) in changes.distinct() {
+            let mut row = Row::of(subject, &self.hasher);
             self.find(&mut row);
             if let Some(position) = row.position {
-                self.cells[position as usize][1] &= !CHANGED;
+                self.cells[position as usize][1] &= !CHARGED;
             }
-            visit(self, &subject, row.position);
+            visit(self, subject, row.position, change);
         }
     }
 
@@ -228,7 +229,7 @@ impl Shard {
     #[inline]
     pub(super) fn subject(&self, position: u32) -> &[u8] {
         let bytes = self.cells[position as usize..].as_flattened();
-        &bytes[HEAD..][..u16::from_le_bytes([bytes[0], bytes[1] & !CHANGED]).into()]
+        &bytes[HEAD..][..u16::from_le_bytes([bytes[0], bytes[1] & !CHARGED]).into()]
     }
 
     #[inline]
@@ -285,7 +286,7 @@ impl Shard {
         if fresh.cells.len() < self.cells.len() / 2 {
             fresh.cells.shrink_to(fresh.cells.len() * 3 / 2);
         }
-        fresh.changed = self.changed.take();
+        fresh.changes = self.changes.take();
         *self = fresh;
     }
 

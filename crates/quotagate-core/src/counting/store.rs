@@ -95,7 +95,7 @@ impl Counters {
                     |counter| counter.charge(claim, budget, now, admitted),
                 );
                 if shard.tracks_changes() && claim.granted > 0 && budget.is_long_term() {
-                    shard.mark_changed(row);
+                    shard.mark_charged(row);
                 }
             }
         });
@@ -111,7 +111,7 @@ impl Counters {
                     let (shard, row) = rows.of(claim);
                     shard.update(row, budget.id, |counter| counter.start_by(claim.stamp));
                     if budget.is_long_term() {
-                        shard.mark_changed(row);
+                        shard.mark_charged(row);
                     }
                 }
             }
@@ -130,7 +130,7 @@ impl Counters {
                     .refunded(charge, &Terms::of(budget, claim.limit, now.steady));
                 shard.put(row, budget.id, &left.counter());
                 if budget.is_long_term() {
-                    shard.mark_changed(row);
+                    shard.mark_lowered(row.subject);
                 }
             }
         });
@@ -157,12 +157,13 @@ impl Counters {
         let mut cleared = 0;
         for mut shard in self.shards.iter().map(Mutex::lock) {
             let positions = shard.positions();
-            let mut own = positions.clone();
-            own.retain(|&position| chosen(Subject(shard.subject(position))));
+            let subjects = positions.iter().map(|&position| shard.subject(position));
+            let own: Vec<Box<[u8]>> =
+                subjects.filter(|subject| chosen(Subject(subject))).map(Box::from).collect();
             if own.is_empty() {
                 continue;
             }
-            own.into_iter().for_each(|position| shard.mark_changed_at(position));
+            own.iter().for_each(|subject| shard.mark_lowered(subject));
             let known = self.budgets.read();
             shard.rebuild(&positions, |subject, id, counter| {
                 let stays = !chosen(Subject(subject)) || known.budget(id).is_some_and(Budget::holds_slot);

@@ -1,7 +1,7 @@
 //! The file that carries memory's counts over a restart or a crash.
 //!
 //! It starts with a snapshot of all counters. Each later record replaces what the earlier ones say of its
-//! subjects, so a file that ends anywhere is still right for the time at which it ends.
+//! counters, so a file that ends anywhere is still right for the time at which it ends.
 //!
 //! ```text
 //! file:     "quotagate counts 2\n" | records

@@ -20,6 +20,8 @@ use super::timeouts::within;
 const CROWD: usize = 32;
 /// A distant store has one more call in flight for each such part of its round trip.
 const BETWEEN_CALLS: Duration = Duration::from_millis(2);
+/// A nearby store takes this long too when it is busy, and more calls would only make it busier.
+const NEARBY: Duration = Duration::from_millis(3);
 const PING_WHEN_IDLE: Duration = Duration::from_secs(1);
 const PROBE_WHEN_DOWN: Duration = Duration::from_millis(250);
 
@@ -28,7 +30,7 @@ pub(super) struct Carrier<S> {
     lane: Arc<Lane>,
     jobs: mpsc::Receiver<Box<Job>>,
     /// Settlements that the store turned away.
-    again: VecDeque<Job>,
+    again: VecDeque<Box<Job>>,
     /// Until the store has been tried once.
     trying: Option<oneshot::Sender<()>>,
 }
@@ -122,7 +124,7 @@ impl<S: Store> Carrier<S> {
                 Some(job) = self.jobs.recv(), if has_room => {
                     is_idle = false;
                     self.gather().await;
-                    calls.push(call(&*store, &lane, connection, self.batch(Some(*job))));
+                    calls.push(call(&*store, &lane, connection, self.batch(Some(job))));
                 }
                 () = &mut failed => break,
                 () = &mut outage, if calls.is_empty() => {
@@ -151,7 +153,8 @@ impl<S: Store> Carrier<S> {
 
     /// Two keep a nearby store busy, and let the jobs in between share a call.
     fn calls_at_once(&self) -> usize {
-        let in_flight = self.lane.link.health.round_trip().as_micros() / BETWEEN_CALLS.as_micros();
+        let distance = self.lane.link.health.round_trip().saturating_sub(NEARBY);
+        let in_flight = distance.as_micros() / BETWEEN_CALLS.as_micros();
         (2 + in_flight as usize).min(S::MOST_CALLS_AT_ONCE)
     }
 
@@ -173,11 +176,10 @@ impl<S: Store> Carrier<S> {
     }
 
     /// The jobs that are waiting already.
-    fn batch(&mut self, first: Option<Job>) -> Vec<Job> {
+    fn batch(&mut self, first: Option<Box<Job>>) -> Vec<Box<Job>> {
         let mut batch = Vec::with_capacity(S::JOBS_PER_CALL.min(self.jobs.len() + 1));
-        let waiting =
-            std::iter::from_fn(|| self.again.pop_front().or_else(|| Some(*self.jobs.try_recv().ok()?)));
-        batch.extend(first.into_iter().chain(waiting).filter(Job::is_wanted).take(S::JOBS_PER_CALL));
+        let waiting = std::iter::from_fn(|| self.again.pop_front().or_else(|| self.jobs.try_recv().ok()));
+        batch.extend(first.into_iter().chain(waiting).filter(|job| job.is_wanted()).take(S::JOBS_PER_CALL));
         batch
     }
 
@@ -201,9 +203,14 @@ impl<S> Drop for Carrier<S> {
     }
 }
 
-type Called = (Vec<Job>, Result<(), Fault>);
+type Called = (Vec<Box<Job>>, Result<(), Fault>);
 
-async fn call<S: Store>(store: &S, lane: &Lane, connection: &S::Connection, mut jobs: Vec<Job>) -> Called {
+async fn call<S: Store>(
+    store: &S,
+    lane: &Lane,
+    connection: &S::Connection,
+    mut jobs: Vec<Box<Job>>,
+) -> Called {
     if jobs.is_empty() {
         return (jobs, Ok(()));
     }

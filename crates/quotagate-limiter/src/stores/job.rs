@@ -40,7 +40,7 @@ pub(crate) struct Job {
     /// When a settlement is no longer worth sending.
     pub(super) expires: Option<Instant>,
     pub(super) lane: Arc<Lane>,
-    pub(super) reply: Option<oneshot::Sender<Job>>,
+    pub(super) reply: Option<oneshot::Sender<Box<Job>>>,
     pub(super) waiting: Option<Waiting>,
     pub(super) permit: Option<Permit>,
     /// Makes a clean stop wait for it.
@@ -48,8 +48,8 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub(super) fn new(lane: Arc<Lane>, policy: &Arc<Policy>, plan: Plan, purpose: Purpose) -> Self {
-        Self {
+    pub(super) fn new(lane: Arc<Lane>, policy: &Arc<Policy>, plan: Plan, purpose: Purpose) -> Box<Self> {
+        Box::new(Self {
             policy: Arc::clone(policy),
             plan,
             shares: Vec::new(),
@@ -62,7 +62,7 @@ impl Job {
             waiting: None,
             permit: None,
             pending: None,
-        }
+        })
     }
 
     #[cfg(feature = "redis")]
@@ -96,7 +96,7 @@ impl Job {
         }
     }
 
-    pub(super) fn answer(mut self) {
+    pub(super) fn answer(mut self: Box<Self>) {
         self.waiting = None;
         if self.outcome == Outcome::Done {
             self.add_to_backlog(|claim| claim.refund_missed);

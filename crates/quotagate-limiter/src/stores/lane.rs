@@ -41,7 +41,7 @@ pub(super) struct Waiting(Arc<Lane>);
 /// A job on its way to a store.
 pub(super) struct Sent {
     lane: Arc<Lane>,
-    answer: Option<oneshot::Receiver<Job>>,
+    answer: Option<oneshot::Receiver<Box<Job>>>,
     responses_before: u64,
 }
 
@@ -107,7 +107,7 @@ impl Lane {
     }
 
     /// Queues a job on its lane. What cannot be sent now is left to a write-back, if it has a share.
-    pub(super) fn send(mut job: Job) -> Sent {
+    pub(super) fn send(mut job: Box<Job>) -> Sent {
         let lane = Arc::clone(&job.lane);
         let mut sent = Sent { lane: Arc::clone(&lane), answer: None, responses_before: 0 };
         let is_up = lane.is_up();
@@ -134,7 +134,7 @@ impl Lane {
             sent.answer = Some(answer);
             sent.responses_before = sent.lane.responses.count();
         }
-        if let Err(mpsc::error::TrySendError::Full(_)) = sent.lane.queue.try_send(Box::new(job)) {
+        if let Err(mpsc::error::TrySendError::Full(_)) = sent.lane.queue.try_send(job) {
             let store = sent.lane.link.health.backend.name();
             warn_rarely!(%store, "too much waits for the store: counting the rest in memory");
         }

@@ -4,6 +4,8 @@
 //! Memory then holds exactly what this node has admitted. For long-term budgets, a store keeps that share
 //! beside the total, and a node that finds the store behind writes its share back.
 
+#![allow(clippy::vec_box, reason = "a job passes through three queues, and is not copied at each")]
+
 mod backlog;
 mod booking;
 mod carrier;

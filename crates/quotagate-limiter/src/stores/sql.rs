@@ -46,9 +46,14 @@ impl Sql {
         }
     }
 
-    async fn charge(&self, connection: &Connection, nodes: &Nodes, jobs: &mut [Job]) -> Result<(), Fault> {
+    async fn charge(
+        &self,
+        connection: &Connection,
+        nodes: &Nodes,
+        jobs: &mut [Box<Job>],
+    ) -> Result<(), Fault> {
         // Until the commit is sent, a failure changes nothing.
-        let set = |jobs: &mut [Job], outcome| jobs.iter_mut().for_each(|job| job.outcome = outcome);
+        let set = |jobs: &mut [Box<Job>], outcome| jobs.iter_mut().for_each(|job| job.outcome = outcome);
         set(jobs, Outcome::NotRun);
         let ids = jobs.iter().flat_map(|job| Ledger::ids(&job.policy, &job.plan)).collect();
         let mut counts = connection.counts.lock().await;
@@ -126,7 +131,7 @@ impl Store for Sql {
         Ok(())
     }
 
-    async fn run(&self, connection: &Connection, nodes: &Nodes, jobs: &mut [Job]) -> Result<(), Fault> {
+    async fn run(&self, connection: &Connection, nodes: &Nodes, jobs: &mut [Box<Job>]) -> Result<(), Fault> {
         connection.while_pinging(self.charge(connection, nodes, jobs)).await
     }
 

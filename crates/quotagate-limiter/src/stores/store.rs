@@ -126,7 +126,7 @@ pub(crate) trait Store: Send + Sync + 'static {
         &self,
         connection: &Self::Connection,
         nodes: &Nodes,
-        jobs: &mut [Job],
+        jobs: &mut [Box<Job>],
     ) -> impl Future<Output = Result<(), Fault>> + Send;
 
     /// Clears a part's counters of the subjects that start with `prefix`, but for slots, and counts them.

@@ -155,7 +155,7 @@ impl Redis {
         keys.find(|key| map.part_of(key) == part).unwrap_or_else(|| self.key("probe"))
     }
 
-    async fn call(&self, primary: &Primary, nodes: &Nodes, jobs: &mut [Job]) -> Result<(), Fault> {
+    async fn call(&self, primary: &Primary, nodes: &Nodes, jobs: &mut [Box<Job>]) -> Result<(), Fault> {
         let asked = &*jobs;
         let charge = |server: Arc<Connection>| async move {
             let clock = server.clock();
@@ -233,7 +233,7 @@ impl Store for Redis {
         matches!(self.settings.shape, Shape::Cluster)
     }
 
-    async fn run(&self, primary: &Primary, nodes: &Nodes, jobs: &mut [Job]) -> Result<(), Fault> {
+    async fn run(&self, primary: &Primary, nodes: &Nodes, jobs: &mut [Box<Job>]) -> Result<(), Fault> {
         if !self.splits_subjects() {
             return self.call(primary, nodes, jobs).await;
         }

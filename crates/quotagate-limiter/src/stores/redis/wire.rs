@@ -62,7 +62,13 @@ pub(super) struct Encoded {
 }
 
 /// `clock` is the server's, as far as it is known.
-pub(super) fn encode(prefix: &str, nodes: &Nodes, jobs: &[Job], clock: Micros, deadline: Micros) -> Encoded {
+pub(super) fn encode(
+    prefix: &str,
+    nodes: &Nodes,
+    jobs: &[Box<Job>],
+    clock: Micros,
+    deadline: Micros,
+) -> Encoded {
     let (rows, row_of) = (Vec::with_capacity(jobs.len() + 1), HashMap::with_capacity(jobs.len() + 1));
     let mut call = Call { clock, node: nodes.own, rows, row_of, has_sums: true, ..Call::default() };
     let mut claims = Vec::with_capacity(jobs.len() * 4);
@@ -113,7 +119,7 @@ pub(super) fn encode(prefix: &str, nodes: &Nodes, jobs: &[Job], clock: Micros, d
     Encoded { keys, arguments: [out, departed, encode_shares(nodes, jobs)], counter_of }
 }
 
-fn encode_shares(nodes: &Nodes, jobs: &[Job]) -> Vec<u8> {
+fn encode_shares(nodes: &Nodes, jobs: &[Box<Job>]) -> Vec<u8> {
     let mut out = nodes.former.map_or(-1.0, |node| node as f64).to_le_bytes().to_vec();
     for share in jobs.iter().flat_map(|job| &job.shares) {
         out.extend((share.refunded as f64).to_le_bytes());
@@ -128,7 +134,7 @@ fn encode_shares(nodes: &Nodes, jobs: &[Job]) -> Vec<u8> {
 
 impl Encoded {
     /// Fills in the jobs, and returns the server's clock.
-    pub(super) fn decode(&self, reply: &[u8], jobs: &mut [Job]) -> Option<Micros> {
+    pub(super) fn decode(&self, reply: &[u8], jobs: &mut [Box<Job>]) -> Option<Micros> {
         let parts =
             jobs.iter_mut().map(|job| (job.is_perishable(), &mut job.plan.claims[..], &mut job.outcome));
         read_reply(reply, &self.counter_of, parts)

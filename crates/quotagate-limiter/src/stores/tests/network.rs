@@ -110,7 +110,7 @@ impl Store for Path {
         self.run(connection, &Nodes::default(), &mut []).await
     }
 
-    async fn run(&self, connection: &Connection, nodes: &Nodes, jobs: &mut [Job]) -> Result<(), Fault> {
+    async fn run(&self, connection: &Connection, nodes: &Nodes, jobs: &mut [Box<Job>]) -> Result<(), Fault> {
         let mut charge = |server: &mut Server| {
             let ids = jobs.iter().flat_map(|job| Ledger::ids(&job.policy, &job.plan));
             let rows: Vec<_> = ids.filter_map(|id| server.data.rows.get(&id).cloned()).collect();
