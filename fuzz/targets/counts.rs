@@ -44,8 +44,8 @@ impl Rows {
     fn write_back(&mut self, memory: &Memory, now: Now) {
         let shares = memory.0.shares(&memory.1, |budget| budget.is_long_term());
         for subject in (0..Counters::PARTS).flat_map(|part| shares.subjects(part, |_| true)) {
-            let (plan, shares) = shares.of(Subject(&subject), now);
-            self.change(now, |ledger| ledger.replace_shares(&POLICY, &plan, &shares, None));
+            let (mut plan, shares) = shares.of(Subject(&subject), now);
+            self.change(now, |ledger| ledger.replace_shares(&POLICY, &mut plan, &shares, None));
         }
     }
 

@@ -110,9 +110,16 @@ impl Ledger {
         }
     }
 
-    /// Replaces the node's share of each claim's counter. Charge the plan afterwards, to read them. The share
-    /// under the node's `former` id counts as no share.
-    pub fn replace_shares(&mut self, policy: &Policy, plan: &Plan, shares: &[Share], former: Option<u64>) {
+    /// Replaces the node's share of the counter that each claim peeks at, and leaves what that share held
+    /// before in the claim's `granted`. The share under the node's `former` id counts as no share.
+    pub fn replace_shares(
+        &mut self,
+        policy: &Policy,
+        plan: &mut Plan,
+        shares: &[Share],
+        former: Option<u64>,
+    ) {
+        let mut held = Vec::with_capacity(shares.len());
         for ((claim, id), share) in plan.claims.iter().zip(Self::ids(policy, plan)).zip(shares) {
             let budget = policy.budget_of(claim);
             let entry = self.entries.entry(id).or_default();
@@ -122,12 +129,15 @@ impl Ledger {
             let others: Vec<_> = others.map(|(_, other)| other.clone()).collect();
             let mut stored = entry.stored(self.node, Terms::of(budget, claim.limit, now.steady));
             let others = others.iter().map(|other| stored.part_of_total(other)).fold(0, u64::saturating_add);
+            held.push(stored.held());
             let has_changed = stored.replace(share, others, budget.algorithm.stamp(budget.window, now, true));
             // A reload may have lengthened the window.
             if has_changed || entry.expiry(budget, claim, self.now) > entry.stored_expiry.max(self.now) {
                 entry.mark_changed(budget, claim, self.now);
             }
         }
+        self.charge(policy, plan, false);
+        plan.claims.iter_mut().zip(held).for_each(|(claim, held)| claim.granted = held);
     }
 
     /// Each row that has to be written. The shares of `departed` nodes are left out, and

@@ -27,6 +27,13 @@ pub struct Share {
     pub may_be_counted: bool,
 }
 
+impl Share {
+    /// The sum of its charges.
+    pub fn spent(&self) -> u64 {
+        self.charges.iter().map(|(_, amount)| amount).sum()
+    }
+}
+
 /// Reads the shares of some of a policy's budgets.
 pub struct Shares<'a> {
     counters: &'a Counters,
@@ -85,9 +92,8 @@ impl Shares<'_> {
     pub fn subjects(&self, part: usize, chosen: impl Fn(Subject) -> bool) -> Vec<Box<[u8]>> {
         let shard = self.counters.shards()[part].lock();
         let has_share = |&position: &u32| shard.counters(position).any(|(id, _)| self.budget(id).is_some());
-        let subjects =
-            shard.positions().into_iter().filter(has_share).map(|position| shard.subject(position));
-        subjects.filter(|subject| chosen(Subject(subject))).map(Box::from).collect()
+        let positions = shard.positions().into_iter().filter(|&at| chosen(Subject(shard.subject(at))));
+        positions.filter(has_share).map(|position| shard.subject(position).into()).collect()
     }
 
     /// A subject's shares, and a plan that has a peek at the counter of each.

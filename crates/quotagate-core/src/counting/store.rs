@@ -151,9 +151,14 @@ impl Counters {
         })
     }
 
-    /// Clears the counters of every subject that `chosen` accepts, but for slots of requests in flight.
-    /// Returns how many had something spent.
-    pub fn clear(&self, now: Now, chosen: impl Fn(Subject) -> bool) -> u64 {
+    /// Clears the chosen subjects' counters of some budgets, but for slots of requests in flight. Returns
+    /// how many had something spent.
+    pub fn clear(
+        &self,
+        now: Now,
+        chosen: impl Fn(Subject) -> bool,
+        budgets: impl Fn(&Budget) -> bool,
+    ) -> u64 {
         let mut cleared = 0;
         for mut shard in self.shards.iter().map(Mutex::lock) {
             let positions = shard.positions();
@@ -166,11 +171,14 @@ impl Counters {
             own.iter().for_each(|subject| shard.mark_lowered(subject));
             let known = self.budgets.read();
             shard.rebuild(&positions, |subject, id, counter| {
-                let stays = !chosen(Subject(subject)) || known.budget(id).is_some_and(Budget::holds_slot);
+                let is_kept = |budget: &Budget| budget.holds_slot() || !budgets(budget);
+                if !chosen(Subject(subject)) || known.budget(id).is_some_and(is_kept) {
+                    return true;
+                }
                 let is_spent =
                     known.terms(id, now.steady).is_some_and(|terms| counter.clone().used(&terms) > 0);
-                cleared += u64::from(!stays && is_spent && Kind::of(id) == Kind::Spent);
-                stays
+                cleared += u64::from(is_spent && Kind::of(id) == Kind::Spent);
+                false
             });
         }
         cleared

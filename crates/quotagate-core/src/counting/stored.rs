@@ -34,6 +34,11 @@ impl<'a> Stored<'a> {
         stored
     }
 
+    /// The units in the share.
+    pub(super) fn held(&self) -> u64 {
+        self.share.counter().used(&self.terms)
+    }
+
     /// Adds to the share what the total has just been charged.
     pub(super) fn add_to_share(&mut self, amount: u64, stamp: Micros) {
         self.share.add(amount, stamp, &self.terms);
@@ -43,7 +48,7 @@ impl<'a> Stored<'a> {
     /// Undoes a charge, and says whether the share held all of it. If the store has lost the charge, no
     /// other node's units go back in its place.
     pub(super) fn refund(&mut self, charge: Charge) -> bool {
-        let held = self.share.counter().used(&self.terms);
+        let held = self.held();
         let given = self.share.refund(charge, &self.terms);
         if charge.stamp == Claim::NEWEST {
             self.total.refund(charge, &self.terms);
@@ -72,7 +77,7 @@ impl<'a> Stored<'a> {
         let charges = own.charges.iter().map(|&(age, amount)| Charge { stamp: terms.now - age, amount });
         let charges: Vec<_> = charges.filter(|charge| !terms.has_expired(charge.stamp)).collect();
         let spent: u64 = charges.iter().map(|charge| charge.amount).sum();
-        let held = self.share.counter().used(&terms);
+        let held = self.held();
         let forgotten = held.saturating_sub(spent).saturating_sub(own.refunded);
         let in_no_share = self.total.counter().used(&terms).saturating_sub(others).saturating_sub(held);
         let counted = if own.may_be_counted { spent.saturating_sub(held).min(in_no_share) } else { 0 };

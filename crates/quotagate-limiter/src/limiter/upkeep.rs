@@ -58,7 +58,7 @@ impl Limiter {
     }
 
     pub(crate) fn clear_memory(&self, chosen: impl Fn(&[u8]) -> bool) -> u64 {
-        let cleared = self.0.counters.clear(self.now(), |subject| chosen(subject.0));
+        let cleared = self.0.counters.clear(self.now(), |subject| chosen(subject.0), |_| true);
         self.forget_refusals(chosen);
         cleared
     }

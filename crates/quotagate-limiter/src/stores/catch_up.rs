@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Stores;
 use super::link::Link;
+use super::node::NodeState;
 use super::resets::LogReader;
 use super::store::{CheckIn, CheckedIn, Fault, Nodes};
 use super::write_back::WriteBack;
@@ -137,6 +138,7 @@ impl CatchUp {
         if is_hopeless || !self.check_in(limiter, stores, link).await {
             return false;
         }
+        stores.read_back(limiter, link, &self.log).await;
         stores.apply_missing(limiter, link, &self.log).await;
         stores.restore_log(limiter, link, &self.log).await;
 
@@ -207,8 +209,11 @@ impl CatchUp {
             }
             if has_twin {
                 tracing::warn!("another node started from a copy of this data folder: taking a new node id");
-            }
-            if has_twin || lease.is_some() && response.new_lease.is_none() {
+                // The stores keep these counts, which both nodes would otherwise write back as their own.
+                limiter.counters().clear(limiter.now(), |_| true, |budget| stores.has_share(budget));
+                stores.node.change(NodeState::take_new_id);
+                stores.publish_id();
+            } else if lease.is_some() && response.new_lease.is_none() {
                 stores.node.change(|state| state.start_over(&limiter.policy()));
                 stores.publish_id();
                 stores.links().for_each(|link| link.state.backlog.add_prefix(Vec::new()));

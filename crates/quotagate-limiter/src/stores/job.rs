@@ -31,7 +31,8 @@ pub(crate) enum Outcome {
 pub(crate) struct Job {
     pub(crate) policy: Arc<Policy>,
     pub(crate) plan: Plan,
-    /// In a write-back, this node's share of each claim's counter.
+    /// In a write-back, this node's share of each claim's counter. The store leaves what the share held
+    /// before in the claim's `granted`.
     pub(crate) shares: Vec<Share>,
     /// Whether a claim elsewhere refuses the request.
     pub(crate) refused: bool,
@@ -75,6 +76,16 @@ impl Job {
     #[cfg(feature = "redis")]
     pub(super) fn is_perishable(&self) -> bool {
         self.purpose == Purpose::Ask || self.plan.claims.iter().any(|claim| self.changes_share(claim))
+    }
+
+    /// Runs it on counters that have been read from a database.
+    #[cfg(any(feature = "sql", test))]
+    pub(super) fn run_on(&mut self, ledger: &mut quotagate_core::Ledger, nodes: &super::store::Nodes) {
+        if self.shares.is_empty() {
+            ledger.charge(&self.policy, &mut self.plan, self.refused);
+        } else {
+            ledger.replace_shares(&self.policy, &mut self.plan, &self.shares, nodes.former);
+        }
     }
 
     pub(super) fn changes_share(&self, claim: &Claim) -> bool {

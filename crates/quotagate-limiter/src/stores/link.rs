@@ -1,7 +1,6 @@
 //! A store, and the lanes that lead to it: one to each of its parts.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicI64;
 
 use arc_swap::ArcSwap;
 use futures_util::future::{BoxFuture, join_all};
@@ -11,6 +10,7 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use super::Context;
+use super::after_reset::AfterReset;
 use super::backlog::Backlog;
 use super::health::Health;
 use super::lane::Lane;
@@ -39,8 +39,7 @@ pub(super) struct LinkState {
     pub(super) backlog: Backlog,
     pub(super) pause: Pause,
     pub(super) nodes: ArcSwap<Nodes>,
-    /// The Unix time in milliseconds until which shares were last written back.
-    pub(super) written_back: AtomicI64,
+    pub(super) after_reset: Mutex<AfterReset>,
 }
 
 /// What a link needs of a store, whatever its type.
@@ -87,7 +86,7 @@ impl Link {
             backlog: Backlog::default(),
             pause: Pause::default(),
             nodes: ArcSwap::default(),
-            written_back: i64::MIN.into(),
+            after_reset: Mutex::default(),
         };
         let mut link = Self {
             state: Arc::new(state),

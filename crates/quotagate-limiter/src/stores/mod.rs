@@ -6,6 +6,7 @@
 
 #![allow(clippy::vec_box, reason = "a job passes through three queues, and is not copied at each")]
 
+mod after_reset;
 mod backlog;
 mod booking;
 mod carrier;

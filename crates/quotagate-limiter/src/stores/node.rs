@@ -32,9 +32,16 @@ impl NodeState {
         Self { id: random() >> 32, former_id: None, unshared: BTreeMap::new(), resets }
     }
 
+    pub(super) fn take_new_id(&mut self) {
+        self.id = random() >> 32;
+        self.former_id = None;
+    }
+
     /// Makes it a new node, which leaves what memory has charged so far in the stores' totals.
     pub(crate) fn start_over(&mut self, policy: &Policy) {
-        self.former_id = Some(std::mem::replace(&mut self.id, random() >> 32));
+        let former_id = self.id;
+        self.take_new_id();
+        self.former_id = Some(former_id);
         self.unshared = policy.budgets().iter().map(|budget| (budget.identity(), None)).collect();
     }
 

@@ -6,7 +6,6 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::IpAddr;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use quotagate_core::{Policy, Whose};
@@ -92,6 +91,10 @@ impl KnownResets {
         self.resets.binary_search_by_key(&id, |known| known.reset.id)
     }
 
+    pub(super) fn is_owed(&self, id: ResetId, link: &Link) -> bool {
+        self.find(id).is_ok_and(|at| self.resets[at].owed_to.contains(link.name()))
+    }
+
     fn get(&mut self, id: ResetId) -> Option<&mut Known> {
         self.find(id).ok().map(|at| &mut self.resets[at])
     }
@@ -148,12 +151,16 @@ impl Stores {
         }
         let mut prefixes = Prefixes::default();
         resets.iter().for_each(|reset| prefixes.insert(reset.prefix(&limiter.policy())));
-        let had_counts = limiter.clear_memory(|subject| prefixes.cover(subject)) > 0;
+        for link in self.links() {
+            self.note_cleared(limiter, link, resets.iter().map(|reset| reset.id).collect(), &prefixes);
+        }
+        limiter.clear_memory(|subject| prefixes.cover(subject));
         self.node.change(|node| {
             for reset in resets {
                 // A write-back since the reset may have brought old counts back.
+                let prefix = reset.prefix(&limiter.policy());
                 let is_stale = |link: &&Link| {
-                    had_counts && link.state.written_back.load(Relaxed) >= reset.id.made - CLOCK_SKEW_MS
+                    link.state.after_reset.lock().has_raised(&prefix, reset.id.made - CLOCK_SKEW_MS)
                 };
                 let owed_to = self.links().filter(is_stale).map(|link| link.name().to_owned()).collect();
                 node.resets.add(reset, owed_to, now);

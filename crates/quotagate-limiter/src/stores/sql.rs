@@ -65,12 +65,7 @@ impl Sql {
         let rows =
             rows.map(|CountRow { id, state, shares, expires }| LedgerRow { id, state, shares, expires });
         let mut ledger = Ledger::new(rows, now, nodes.own);
-        for job in &mut *jobs {
-            if !job.shares.is_empty() {
-                ledger.replace_shares(&job.policy, &job.plan, &job.shares, nodes.former);
-            }
-            ledger.charge(&job.policy, &mut job.plan, job.refused);
-        }
+        jobs.iter_mut().for_each(|job| job.run_on(&mut ledger, nodes));
         let row = |LedgerRow { id, state, shares, expires }| CountRow { id, state, shares, expires };
         let changed: Vec<_> = ledger.changes(&nodes.departed).map(row).collect();
         set(jobs, Outcome::Unknown);

@@ -3,22 +3,22 @@
 use std::collections::{BTreeSet, HashSet};
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use quotagate_core::{Counters, Shares, Subject};
+use quotagate_core::{Claim, Counters, Plan, Policy, Share, Shares, Subject};
+use smallvec::SmallVec;
 use tokio::time::{Instant, sleep};
 
 use super::Stores;
 use super::backlog::Prefixes;
 use super::job::{Job, Purpose};
-use super::lane::{Lane, QUEUE};
+use super::lane::{Lane, QUEUE, Sent};
 use super::link::{Link, LinkState};
-use super::pause::Subjects;
+use super::pause::{Paused, Subjects};
 use crate::Limiter;
 
 const SMALLEST_ROUND: usize = 256;
-const LARGEST_ROUND: usize = QUEUE * 3 / 4;
+pub(super) const LARGEST_ROUND: usize = QUEUE * 3 / 4;
 /// Requests for a round's subjects wait for it, so its size is chosen to take this long besides its round trips.
 const ROUND_TIME: Duration = Duration::from_millis(50);
 
@@ -73,7 +73,7 @@ impl WriteBack {
         link: &Link,
         unshared: &BTreeSet<String>,
     ) -> bool {
-        if !self.is_possible() {
+        if !is_possible(link) {
             return false;
         }
         let policy = limiter.policy();
@@ -86,46 +86,39 @@ impl WriteBack {
         }
 
         let started = Instant::now();
-        let failed = pin!(link.state.health.outage_began.notified());
-        let paused = link.state.pause.begin(Arc::clone(&round));
-        let is_drained = tokio::select! {
-            () = paused.drained.cancelled() => true,
-            () = failed => false,
-            () = sleep(stores.context.timeouts.call) => false,
-        };
-        if !is_drained || !self.is_possible() {
-            return false;
-        }
+        let Some(paused) = pause(stores, link, Arc::clone(&round)).await else { return false };
         let drain_time = started.elapsed();
 
         let budgets = (0..).zip(policy.budgets());
         let unshared: HashSet<u32> =
             budgets.filter(|(_, budget)| unshared.contains(&budget.identity())).map(|(at, _)| at).collect();
-        link.state.written_back.store(i64::MAX, Relaxed);
+        link.state.after_reset.lock().begin_writing(Arc::clone(&round));
         let mut jobs = Vec::with_capacity(round.len());
         for subject in round.iter() {
             let (plan, mut shares) = shares.of(Subject(subject), limiter.now());
             for (claim, share) in plan.claims.iter().zip(&mut shares) {
                 share.may_be_counted = unshared.contains(&claim.budget);
             }
+            let spent: SmallVec<[u64; 4]> = shares.iter().map(Share::spent).collect();
             if !shares.is_empty() {
-                let mut job = Job::new(link.lane(subject), &policy, plan.clone(), Purpose::Ask);
-                job.shares = shares;
-                jobs.push((plan, Lane::send(job)));
+                jobs.push((subject, spent, plan.clone(), send_shares(link, &policy, plan, shares)));
             }
         }
         let mut is_written = true;
-        for (mut plan, mut sent) in jobs {
-            match sent.answer(None).await {
-                Ok(claims) => {
-                    // The store's window may be one that another node opened earlier.
-                    plan.claims = claims;
-                    limiter.counters().end_windows_at_reset(&policy, &mut plan, limiter.now());
-                }
-                Err(_) => is_written = false,
+        let mut raised = Vec::new();
+        for (subject, spent, mut plan, mut sent) in jobs {
+            let answer = sent.answer(None).await;
+            let was_current =
+                |claims: &Vec<Claim>| claims.iter().zip(spent).all(|(claim, spent)| spent <= claim.granted);
+            if !answer.as_ref().is_ok_and(was_current) {
+                raised.push(subject.clone());
             }
+            is_written &= answer.is_ok();
+            // The store's window may be one that another node opened earlier.
+            plan.claims = answer.unwrap_or_default();
+            limiter.counters().end_windows_at_reset(&policy, &mut plan, limiter.now());
         }
-        link.state.written_back.store(limiter.now().wall / 1000, Relaxed);
+        link.state.after_reset.lock().end_writing(raised, limiter.now().wall / 1000);
         drop(paused);
 
         let allowed = ROUND_TIME + 4 * link.state.health.round_trip() + drain_time;
@@ -140,10 +133,6 @@ impl WriteBack {
         is_written
     }
 
-    fn is_possible(&self) -> bool {
-        self.link.health.is_up() && !self.link.backlog.has_unanswered()
-    }
-
     async fn find_subjects(&mut self, shares: &Shares<'_>) {
         while self.subjects.len() < self.round_size && !self.prefixes.is_empty() {
             if shares.is_empty() || self.next_part == Counters::PARTS {
@@ -156,4 +145,32 @@ impl WriteBack {
             tokio::task::coop::consume_budget().await;
         }
     }
+}
+
+fn is_possible(link: &Link) -> bool {
+    link.state.health.is_up() && !link.state.backlog.has_unanswered()
+}
+
+/// Returns when nothing else can change these subjects' shares, or `None` if the store fails first.
+pub(super) async fn pause<'a>(
+    stores: &Stores,
+    link: &'a Link,
+    subjects: Arc<Subjects>,
+) -> Option<Paused<'a>> {
+    let failed = pin!(link.state.health.outage_began.notified());
+    let paused = is_possible(link).then(|| link.state.pause.begin(subjects))?;
+    let is_drained = tokio::select! {
+        () = paused.drained.cancelled() => true,
+        () = failed => false,
+        () = sleep(stores.context.timeouts.call) => false,
+    };
+    (is_drained && is_possible(link)).then_some(paused)
+}
+
+/// The plan has one subject, and a claim for each share.
+pub(super) fn send_shares(link: &Link, policy: &Arc<Policy>, plan: Plan, shares: Vec<Share>) -> Sent {
+    let lane = link.lane(plan.claims.first().map_or(&[], |claim| plan.subject(claim).0));
+    let mut job = Job::new(lane, policy, plan, Purpose::Ask);
+    job.shares = shares;
+    Lane::send(job)
 }

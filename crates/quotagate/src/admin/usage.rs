@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::net::IpAddr;
 
 use axum::Json;
+use http::StatusCode;
 use jiff::Timestamp;
 use quotagate_core::{Caller, Party, Standing};
 use quotagate_db::{Key, KeyFilter, Paging, User};
@@ -77,7 +78,11 @@ pub(super) async fn get_usage(admin: State, Query(subject, _): Query<Subject>) -
     let (address, item) = (subject.address.map(|address| address.to_canonical()), subject.item.as_deref());
     let counters = match (subject.user, address) {
         (Some(user), _) => {
-            let keys = admin.live_keys(&user).await?;
+            let keys = match admin.live_keys(&user).await {
+                // The keys that have counters are then found in memory.
+                Err(failure) if failure.problem().status == StatusCode::SERVICE_UNAVAILABLE => Vec::new(),
+                keys => keys?,
+            };
             let whose =
                 Grant { user, items: item.into_iter().map(str::to_owned).collect(), ..Grant::default() };
             admin.standings_of(&whose, &keys, address).await
@@ -106,13 +111,16 @@ impl Admin {
         };
         let (mut counters, mut seen) = (Vec::new(), HashSet::new());
         // The application's own sign-in names keys that only their counters know of.
-        let mut foreign = match self.limiter.policy().identity().is_empty() {
+        let mut foreign = match self.limiter.policy().identity().is_empty() && self.storage.is_reachable() {
             true => Default::default(),
             false => self.limiter.keys_counted(&whose.user),
         };
         foreign.retain(|id| keys.iter().all(|key| key.id != *id));
         let own = keys.iter().map(|key| (&stored, Some((key.id.as_str(), key.limit)), key.item.as_ref()));
-        let foreign = foreign.iter().take(100).map(|id| (&signed_in, Some((id.as_str(), None)), None));
+        let foreign = foreign
+            .iter()
+            .take(100)
+            .map(|id| (&signed_in, Some((id.as_str(), self.storage.directory.key_limit(id))), None));
         for (user, key, item) in
             std::iter::once((&signed_in, None, None)).chain(own).chain(foreign).collect::<Vec<_>>()
         {

@@ -168,6 +168,7 @@ async fn durable_budgets_fall_back_and_catch_up() {
     for _ in 0..LIMIT {
         nodes[0].get("/tight").caller("203.0.113.1").await.assert_status(200);
     }
+    assert!(nodes[0].cli(&["usage", "ada", "--json"]).await.contains("\"this_node_only\":true"));
     postgres.start_again().unwrap();
     load.come_back().await;
     let usage = ["usage", "--address", "203.0.113.1", "--json"];

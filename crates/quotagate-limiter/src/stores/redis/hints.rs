@@ -5,8 +5,7 @@ use redis::RedisError;
 use crate::stores::store::Fault;
 
 const SIGN_IN: &str = "check the URL's user and password, as in redis://USER:PASSWORD@HOST";
-const PERMISSIONS: &str =
-    "the user needs +@scripting +@string +@sortedset +@keyspace +time +info on the keys under --redis-prefix";
+const PERMISSIONS: &str = "the user needs +@scripting +@string +@sortedset +@keyspace +time +info +select on the keys under --redis-prefix";
 const IS_CLUSTER: &str = "for a cluster, the URL starts with redis+cluster://";
 
 /// A piece of an error's text, in lower case, and what to do about it.

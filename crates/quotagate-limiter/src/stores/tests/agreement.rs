@@ -151,7 +151,7 @@ async fn lua_counts_as_rust_does() {
                     "seed {seed}, step {step}, {budget}: {expected:?} {shares:?}"
                 );
             }
-            charged.push((nodes.own, found));
+            charged.extend(shares.is_empty().then_some((nodes.own, found)));
         }
     }
 }
@@ -165,8 +165,10 @@ fn charge(
     now: Micros,
 ) {
     let mut ledger = Ledger::new(rows.values().cloned(), now, nodes.own);
-    ledger.replace_shares(policy, plan, shares, nodes.former);
-    ledger.charge(policy, plan, false);
+    match shares {
+        [] => ledger.charge(policy, plan, false),
+        _ => ledger.replace_shares(policy, plan, shares, nodes.former),
+    }
     rows.extend(ledger.changes(&nodes.departed).map(|row| (row.id.clone(), row)));
 }
 

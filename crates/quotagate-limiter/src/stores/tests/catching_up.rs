@@ -226,6 +226,33 @@ async fn a_counter_that_the_store_has_dropped_comes_back_at_its_next_request() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn charges_right_after_a_reset_outlast_further_resets_and_a_loss() {
+    let (nodes, server) = nodes::<3>(&policy()).await;
+    let budgets = ["rolling", "fixed", "calendar", "bucket"];
+    let spend = async |caller, count| {
+        for (budget, number) in
+            budgets.iter().flat_map(|budget| (0..count).map(move |number| (budget, number)))
+        {
+            nodes[number % 3].ask(&format!("/{budget}"), caller).await;
+        }
+    };
+    for caller in 0..12 {
+        spend(caller, 15).await;
+        sleep(TICK * 30).await;
+        nodes[0].limiter.reset(Whose::Address([192, 0, 2, caller].into())).await;
+        spend(caller, 30).await;
+    }
+    for _ in 0..2 {
+        seconds(5).await;
+        for (budget, caller) in budgets.iter().flat_map(|budget| (0..12).map(move |caller| (budget, caller)))
+        {
+            assert_eq!(nodes[1].used(budget, caller).await, 30, "{budget}, caller {caller}");
+        }
+        server.lock().restart_with(Data::default());
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn no_write_back_and_no_snapshot_undoes_a_reset() {
     for seed in 0..40 {
         let mut random = Rng::with_seed(seed);

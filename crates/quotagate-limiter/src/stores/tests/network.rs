@@ -115,10 +115,7 @@ impl Store for Path {
             let ids = jobs.iter().flat_map(|job| Ledger::ids(&job.policy, &job.plan));
             let rows: Vec<_> = ids.filter_map(|id| server.data.rows.get(&id).cloned()).collect();
             let mut ledger = Ledger::new(rows, server.now(), nodes.own);
-            for job in jobs.iter_mut() {
-                ledger.replace_shares(&job.policy, &job.plan, &job.shares, nodes.former);
-                ledger.charge(&job.policy, &mut job.plan, job.refused);
-            }
+            jobs.iter_mut().for_each(|job| job.run_on(&mut ledger, nodes));
             server.data.rows.extend(ledger.changes(&nodes.departed).map(|row| (row.id.clone(), row)));
         };
         let result =

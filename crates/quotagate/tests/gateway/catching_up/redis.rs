@@ -135,3 +135,37 @@ async fn a_node_that_restarts_writes_back_what_it_counted_before_and_only_once()
     fleet.spend().await;
     fleet.assert_true_counts().await;
 }
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn a_node_that_starts_from_a_copied_data_folder_doubles_nothing() {
+    let redis = Redis::start().unwrap();
+    let mut fleet = Fleet::on_redis(&redis.url()).await;
+    fleet.spend().await;
+    fleet.nodes[0].stop().await;
+    let counts = std::fs::read(fleet.nodes[0].scratch.path("data/counts")).unwrap();
+    fleet.restart(0).await;
+    let copy = Setup::new(&fleet.policy).flags(&["--redis", &redis.url()]);
+    copy.scratch.write("data/counts", counts);
+    fleet.nodes.push(copy.start(&fleet.upstream.url()).await);
+    let is_noticed = |node: &Gateway| node.log().contains("a copy of this data folder");
+    until("the copy to be noticed", async || fleet.nodes.iter().any(is_noticed)).await;
+    fleet.assert_true_counts().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn the_permissions_in_the_manual_are_enough() {
+    let redis = Redis::start().unwrap();
+    let manual = include_str!("../../../../../docs/stores.md");
+    let command = manual.lines().find(|line| line.starts_with("ACL SETUSER")).unwrap();
+    assert_eq!(redis.call(&Vec::from_iter(command.split(' '))).unwrap(), "OK");
+    let url = redis.url().replace(&format!(":{}", Redis::PASSWORD), "quotagate:PASSWORD") + "/3";
+    let mut fleet = Fleet::on_redis(&url).await;
+    fleet.spend().await;
+    fleet.reset(0).await;
+    fleet.spend().await;
+    fleet.assert_true_counts().await;
+    redis.call(&["FLUSHALL"]).unwrap();
+    fleet.assert_stored().await;
+}

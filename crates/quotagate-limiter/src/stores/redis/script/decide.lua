@@ -74,7 +74,7 @@ local function decide_in_turn()
   local rows, counters = {}, {}
   for index = 1, #keys do rows[index] = load(index, counters) end
   local replies, replied = {pack('<dB', clock, clock > deadline and LATE or IN_TURN)}, 1
-  local claim_counter, claim_terms, claim_used, claim_flags = {}, {}, {}, {}
+  local claim_counter, claim_terms, claim_used, claim_flags, claim_held = {}, {}, {}, {}, {}
   for _ = 1, request_count do
     local perishable, refused, has_shares, count
     perishable, refused, has_shares, count, cursor = read('<BBBI4', input, cursor)
@@ -88,7 +88,7 @@ local function decide_in_turn()
       claim_flags[index] = 0
       if c.share then
         expire_both(c, t)
-        if has_shares == 1 then replace_share(c, t) end
+        if has_shares == 1 then claim_held[index] = replace_share(c, t) end
         if t.undo > 0 and not refund_both(c, t) then claim_flags[index] = REFUND_MISSED end
       elseif t.undo > 0 then
         give_back(c, t, t.undo, t.undo_stamp)
@@ -118,6 +118,7 @@ local function decide_in_turn()
         target = capacity - cost
       end
       replied = replied + 1
+      if has_shares == 1 then granted = claim_held[index] end
       local flags = claim_flags[index] + (fits and FITS or 0)
       replies[replied] = pack('<Bdddd', flags, granted, spent, time_until(c, t, target), stamp)
     end

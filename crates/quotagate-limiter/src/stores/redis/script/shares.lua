@@ -157,9 +157,10 @@ end
 
 local shares_at = 9
 
--- Makes the share what the next one in the call says.
+-- Makes the share what the next one in the call says, and returns what it held before.
 ---@param c Counter
 ---@param t Terms
+---@return number
 local function replace_share(c, t)
   local refunded, may_be_counted, count
   refunded, may_be_counted, count, shares_at = read('<dBI4', ARGV[3], shares_at)
@@ -188,6 +189,7 @@ local function replace_share(c, t)
     give_back(c, t, held - spent - forgotten, NEWEST)
     give_back(share, t, held - spent - forgotten, NEWEST)
   end
+  return held
 end
 
 -- A row grows only when a node adds its first share, so those of departed nodes go then, and in a write-back.
