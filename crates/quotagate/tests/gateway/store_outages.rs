@@ -149,7 +149,7 @@ async fn counting_follows_a_failover() {
     until("the failover", async || {
         load.step().await;
         sleep(Duration::from_millis(50)).await;
-        group.replica.call(&["ROLE"]).unwrap().starts_with("master")
+        group.replica.call(&["ROLE"]).is_ok_and(|role| role.starts_with("master"))
     })
     .await;
     load.come_back().await;

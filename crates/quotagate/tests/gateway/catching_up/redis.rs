@@ -73,7 +73,10 @@ async fn a_failover_to_a_replica_that_was_behind_loses_and_doubles_nothing() {
     fleet.spend().await;
     group.primary.stop().unwrap();
     fleet.spend().await;
-    until("the failover", async || group.replica.call(&["ROLE"]).unwrap().starts_with("master")).await;
+    until("the failover", async || {
+        group.replica.call(&["ROLE"]).is_ok_and(|role| role.starts_with("master"))
+    })
+    .await;
     fleet.assert_true_counts().await;
 }
 
@@ -143,10 +146,11 @@ async fn a_node_that_starts_from_a_copied_data_folder_doubles_nothing() {
     let mut fleet = Fleet::on_redis(&redis.url()).await;
     fleet.spend().await;
     fleet.nodes[0].stop().await;
-    let counts = std::fs::read(fleet.nodes[0].scratch.path("data/counts")).unwrap();
-    fleet.restart(0).await;
     let copy = Setup::new(&fleet.policy).flags(&["--redis", &redis.url()]);
-    copy.scratch.write("data/counts", counts);
+    for file in ["data/counts", "data/quotagate.db"] {
+        copy.scratch.write(file, std::fs::read(fleet.nodes[0].scratch.path(file)).unwrap());
+    }
+    fleet.restart(0).await;
     fleet.nodes.push(copy.start(&fleet.upstream.url()).await);
     let is_noticed = |node: &Gateway| node.log().contains("a copy of this data folder");
     until("the copy to be noticed", async || fleet.nodes.iter().any(is_noticed)).await;
