@@ -10,7 +10,7 @@ use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
 use quotagate_core::{Policy, TrustedProxies};
 use quotagate_limiter::{Limiter, Settings};
-use quotagate_tower::{Admission, Gate, ShapeLimits};
+use quotagate_tower::{Gate, GateBody, MemoryLimits, UpstreamCall};
 
 const FIELDS: [&str; 6] = ["host", "x-forwarded-host", "accept-language", "cookie", "x-tenant", "x-nonce"];
 
@@ -19,13 +19,13 @@ static POLICY: LazyLock<Policy> = LazyLock::new(|| {
     quotagate_fuzz::load(&format!("[[route]]\ncache = {cache}")).unwrap()
 });
 
-fn request(line: &str) -> Option<Request<Full<Bytes>>> {
+fn request(line: &str) -> Option<Request<GateBody<Full<Bytes>>>> {
     let mut parts = line.split('|');
     let mut request = Request::get(parts.next().filter(|target| target.starts_with('/'))?);
     for (name, value) in FIELDS.into_iter().cycle().zip(parts).filter(|(_, value)| !value.is_empty()) {
         request = request.header(name, value);
     }
-    request.body(Full::default()).ok()
+    request.body(Bytes::new().into()).ok()
 }
 
 fn told<B>(request: &Request<B>) -> String {
@@ -42,7 +42,7 @@ fn told<B>(request: &Request<B>) -> String {
 async fn send(gate: &Gate, line: &str) -> Option<bool> {
     let request = request(line)?;
     let expected = told(&request);
-    let upstream = |request: Request<Full<Bytes>>, _: Admission| {
+    let upstream = |request: Request<GateBody<Full<Bytes>>>, _: UpstreamCall| {
         let answer = Response::builder().header("vary", "accept-language");
         std::future::ready(Ok(answer.body(Full::<Bytes>::from(told(&request))).unwrap()))
     };
@@ -55,7 +55,7 @@ async fn send(gate: &Gate, line: &str) -> Option<bool> {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Ok(input) = str::from_utf8(input) else { return };
     let gate = Gate::new(Limiter::new(POLICY.clone(), Settings::default()), TrustedProxies::Hops(1))
-        .with_shape_limits(ShapeLimits { cache: 1 << 20, ..ShapeLimits::default() });
+        .with_memory_limits(MemoryLimits { cache: 1 << 20, ..MemoryLimits::default() });
     tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
         for line in input.lines().take(8) {
             send(&gate, line).await;

@@ -39,7 +39,7 @@ pub use address::{FORWARDED_FOR, Origin, TrustedProxies, forwarded_address};
 pub use answer::{Backend, Problem, Verdict};
 pub use client::{client_address, client_network};
 pub use counting::{Algorithm, Calendar, Counters, CountersUsage, Ledger, LedgerRow, Saving, Share, Shares};
-pub use matching::{Facts, Matched, outline, same_field_name};
+pub use matching::{Facts, FormMethods, Matched, outline, same_field_name};
 pub use plan::{Caller, Claim, Mode, Party, Plan};
 pub use policy::{
     Auth, Budget, Caching, Cost, Count, FactNames, Idempotency, IdentitySources, JwtKey, JwtSource, PageSize,

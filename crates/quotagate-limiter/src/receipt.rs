@@ -18,6 +18,8 @@ struct Open {
     limiter: Limiter,
     policy: Arc<Policy>,
     plan: Plan,
+    /// What each claim has been charged since admission. It is empty until one has.
+    late: Vec<u64>,
     is_sent: Option<Arc<AtomicBool>>,
     #[cfg(feature = "stores")]
     booking: Option<Box<Booking>>,
@@ -36,6 +38,7 @@ impl Receipt {
             limiter: limiter.clone(),
             policy: Arc::clone(policy),
             plan: plan.clone(),
+            late: Vec::new(),
             is_sent: None,
             #[cfg(feature = "stores")]
             booking: None,
@@ -90,32 +93,54 @@ impl Receipt {
         any_charged(&self.0.policy, &self.0.plan, awaits_upstream)
     }
 
-    /// Settles what the head of the upstream's answer decides: refunds, and costs in its fields.
+    /// Settles what a response decides: refunds, and the costs in its headers.
     pub fn answered(&mut self, status: StatusCode, headers: &HeaderMap) {
-        self.0.give_back(|budget| budget.gives_back(status.as_u16()));
+        self.refund_for_status(status);
+        self.charge_stated_costs(headers);
+    }
 
-        let (limiter, policy, plan) = (&self.0.limiter, &self.0.policy, &self.0.plan);
-        let rest = |claim: &Claim| match &policy.budget_of(claim).cost {
+    /// Gives back the charges that a response with this status does not pay.
+    pub fn refund_for_status(&mut self, status: StatusCode) {
+        self.0.give_back(|budget| budget.gives_back(status.as_u16()));
+    }
+
+    /// Raises each `response_header` charge to the cost that these headers or trailers state.
+    pub fn charge_stated_costs(&mut self, headers: &HeaderMap) {
+        let Open { policy, plan, .. } = &*self.0;
+        let rest = |(claim, charged): (&Claim, u64)| match &policy.budget_of(claim).cost {
             Cost::ResponseHeader(name) if claim.granted > 0 => {
                 let stated =
                     headers.get_all(name).iter().filter_map(|value| parse_cost(value.to_str().ok()?));
-                stated.max().unwrap_or(0).saturating_sub(claim.granted)
+                stated.max().unwrap_or(0).saturating_sub(charged)
             }
             _ => 0,
         };
-        if plan.claims.iter().any(|claim| rest(claim) > 0) {
-            let mut late = plan.clone();
-            late.claims.retain_mut(|claim| {
-                (claim.cost, claim.mode) = (rest(claim), Mode::Overdraw);
-                claim.granted = 0;
-                claim.cost > 0
-            });
-            #[cfg(feature = "stores")]
-            if let Some(booking) = &mut self.0.booking {
-                return booking.charge_late(late);
-            }
-            limiter.charge_late(policy, late);
+        let rests = || plan.claims.iter().zip(self.units()).map(rest);
+        if rests().all(|rest| rest == 0) {
+            return;
         }
+        let mut late = plan.clone();
+        for (claim, rest) in late.claims.iter_mut().zip(rests()) {
+            claim.cost = rest;
+            claim.mode = Mode::Overdraw;
+            claim.granted = 0;
+        }
+        self.0.late.resize(late.claims.len(), 0);
+        for (total, claim) in self.0.late.iter_mut().zip(&late.claims) {
+            *total += claim.cost;
+        }
+        late.claims.retain(|claim| claim.cost > 0);
+        #[cfg(feature = "stores")]
+        if let Some(booking) = &mut self.0.booking {
+            return booking.charge_late(late);
+        }
+        self.0.limiter.charge_late(&self.0.policy, late);
+    }
+
+    /// The units that each claim stands charged with, after refunds and late costs.
+    pub fn units(&self) -> impl Iterator<Item = u64> {
+        let late = self.0.late.iter().copied().chain(std::iter::repeat(0));
+        self.0.plan.claims.iter().zip(late).map(|(claim, late)| claim.granted.saturating_add(late))
     }
 }
 

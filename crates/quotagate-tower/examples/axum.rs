@@ -1,4 +1,4 @@
-//! An axum service that answers each client five times a minute.
+//! An axum service that responses each client five times a minute.
 
 use std::net::SocketAddr;
 

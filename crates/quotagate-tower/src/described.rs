@@ -1,111 +1,172 @@
-//! The steps for a request that is only described: it stays with the proxy or application that asks.
+//! The same steps for a request that is only described. It stays with the proxy or application that asks.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderMap, Response};
-use quotagate_core::{Action, Amount, Facts, Matched, Problem, Question, SPENT, TrustedProxies, Verdict};
-use quotagate_limiter::{Limiter, warn_rarely};
+use http::{HeaderMap, Response, StatusCode};
+use quotagate_core::{Facts, Matched, Policy, Problem, Question, TrustedProxies};
+use quotagate_limiter::warn_rarely;
 
-use crate::decide::{Ruling, Steps};
+use crate::caller::{Caller, Profile};
 use crate::gate::Gate;
-use crate::identify::{Caller, Profile};
-use crate::record::{Asked, Outcome};
+use crate::pipeline::admit::{self, Admission};
+use crate::pipeline::authorize::{self, Denial};
+use crate::pipeline::forward::UpstreamHeaders;
+use crate::pipeline::record::{Outcome, Record};
+use crate::pipeline::{identify, respond};
 use crate::request_id::REQUEST_ID;
-use crate::visit::Visit;
 
-impl Ruling {
-    /// Whether the request may go on.
-    #[inline]
-    pub fn passes(&self) -> bool {
-        self.denial.is_none() && self.decision.plan.verdict() == Verdict::Pass
-    }
+/// A request that a [`Gate`] decides but does not forward. Dropping it writes the request's one record.
+pub struct DescribedRequest<'g> {
+    gate: &'g Gate,
+    record: Record<'g>,
 }
 
 impl Gate {
-    /// The limiter that it counts with.
-    pub fn limiter(&self) -> &Limiter {
-        &self.limiter
+    /// Starts a request that `peer` describes, whose client is at `address`. The headers may be the client's
+    /// own, so their request id and `[identity.header]` count only if `peer` is trusted.
+    #[inline]
+    pub fn describe(
+        &self,
+        peer: IpAddr,
+        address: Option<IpAddr>,
+        headers: &HeaderMap,
+    ) -> DescribedRequest<'_> {
+        let mut record = self.open_record(peer, headers);
+        record.context.origin.address = address.map(|address| address.to_canonical());
+        DescribedRequest { gate: self, record }
     }
 
-    /// Starts the visit of a request whose client is at `address`, by the word of `peer`. The fields
-    /// may be the client's own, so their id and `[identity.header]` count only if `peer` is trusted.
+    /// The same, where `peer` is a proxy that has put its own peer last in `X-Forwarded-For`.
     #[inline]
-    pub fn arrive_described(&self, peer: IpAddr, address: Option<IpAddr>, headers: &HeaderMap) -> Visit<'_> {
-        let mut visit = self.arrive(peer, headers);
-        visit.origin.address = address.map(|address| address.to_canonical());
-        visit
-    }
-
-    /// Likewise, where `peer` is a proxy that has put its own peer last in `X-Forwarded-For`.
-    #[inline]
-    pub fn arrive_forwarded(&self, peer: IpAddr, headers: &HeaderMap) -> Visit<'_> {
-        let mut visit = self.arrive(peer, headers);
-        if !visit.origin.via_trusted_proxy {
-            visit.origin.address = TrustedProxies::Hops(1).origin(peer, headers).address;
+    pub fn describe_forwarded(&self, peer: IpAddr, headers: &HeaderMap) -> DescribedRequest<'_> {
+        let mut record = self.open_record(peer, headers);
+        if !record.context.origin.via_trusted_proxy {
+            record.context.origin.address = TrustedProxies::Hops(1).origin(peer, headers).address;
         }
-        visit
+        DescribedRequest { gate: self, record }
     }
 }
 
-impl Visit<'_> {
-    /// Finds out who is calling and whether they may, and puts a question to their budgets. `known` is a
-    /// caller whom the application has signed in itself, so that no credential is looked at. One who is
-    /// turned away is charged as a stranger, whatever the question.
+impl DescribedRequest<'_> {
+    /// Matches, identifies, authorizes and admits the request. `known` is a caller whom the application has
+    /// authenticated itself, so that no credential is checked. A rejected caller is charged on their address,
+    /// whatever the question.
     #[inline]
-    pub async fn ask(
+    pub async fn decide(
         &mut self,
-        facts: &Facts<'_>,
+        info: &Facts<'_>,
         known: Option<Arc<Profile>>,
         question: &Question<'_>,
-    ) -> Ruling {
-        if !question.budgets.is_empty()
-            || (question.action, question.amount) != (Action::Charge, Amount::Hits(1))
-        {
-            let (Amount::Hits(cost) | Amount::Units(cost)) = question.amount;
-            let names = question.budgets.iter().map(|&at| self.policy.budgets()[at as usize].name.as_str());
-            let budgets = names.collect::<Vec<_>>().join(",");
-            self.trace.asked =
-                Some(Box::new(Asked { action: question.action.name(), budgets, cost: Some(cost) }));
-        }
-        let ruling = self.decide_by(&self.gate.limiter, facts, known, Steps::Ask(question)).await;
-        let plan = &ruling.decision.plan;
-        if facts.address.is_none() && plan.claims.iter().any(|claim| plan.subject(claim).lacks_address()) {
+    ) -> Admission {
+        let gate = self.gate;
+        let Record { context, trace, .. } = &mut self.record;
+        trace.note_question(&context.policy, question);
+        let charges = {
+            let matched = context.policy.classify_asked(info, question);
+            trace.note_match(info, &matched);
+
+            let auth = identify::auth(&matched, true);
+            let identity = gate.identifier.identify(context, info, auth, known).await;
+
+            let denial = if question.is_request && gate.built_in_routes.find(info).is_some() {
+                Some(Denial::BuiltInPath)
+            } else {
+                authorize::authorize(&identity, auth, &matched)
+            };
+            (context.caller, context.credential) = identity.into_caller();
+            admit::charges(context, &matched, denial)
+        };
+        let admission = admit::admit(&gate.limiter, context, charges, Some(question)).await;
+        trace.note_admission(&gate.recorder.metrics, context, &admission);
+
+        let plan = &admission.decision.plan;
+        if info.address.is_none() && plan.claims.iter().any(|claim| plan.subject(claim).lacks_address()) {
             warn_rarely!("a decision was asked for with no client address: such requests share one counter");
         }
-        ruling
+        admission
     }
 
-    /// Makes a request's fields ready for the upstream: takes out API keys and forged fields, and puts in
-    /// the caller, the request's id and the spent `flag` budgets.
+    /// Request info with only the client's address and the time.
     #[inline]
-    pub fn introduce_described(&self, ruling: &Ruling, headers: &mut HeaderMap) {
-        self.introduce(headers);
-        if let Some(names) = self.policy.spent_flags(&ruling.decision.plan) {
-            headers.insert(SPENT, names);
-        }
+    pub fn arrival_info<'a>(&self) -> Facts<'a> {
+        self.record.context.arrival_info()
     }
 
-    /// Gives the record of a call that is put to no budget its method, path and caller.
+    /// The policy that decides it.
+    pub fn policy(&self) -> &Arc<Policy> {
+        &self.record.context.policy
+    }
+
+    /// The request's id, which needs no escaping.
+    pub fn request_id(&self) -> &str {
+        self.record.context.id.as_str()
+    }
+
+    /// The authenticated caller, once the request is decided.
+    pub fn caller(&self) -> Option<&Caller> {
+        self.record.context.caller.as_ref()
+    }
+
+    /// The response to a request that may not go on. A spent budget wins over a 401 or 403.
+    #[inline]
+    pub fn refusal(&self, admission: &Admission) -> Option<Response<Bytes>> {
+        respond::refusal(&self.record.context, admission)
+    }
+
+    /// Makes a request's headers ready for the upstream. It removes API keys and forged headers, and adds the
+    /// caller, the request's id and the spent `flag` budgets.
+    #[inline]
+    pub fn write_upstream_headers(&self, admission: &Admission, headers: &mut HeaderMap) {
+        self.gate.forwarder.headers.write(&self.record.context, headers);
+        UpstreamHeaders::write_spent_flags(&self.record.context, admission, headers);
+    }
+
+    /// Adds the limit headers, the CORS headers and the request's id to a refusal, or to the upstream's response.
+    #[inline]
+    pub fn write_response_headers(
+        &mut self,
+        admission: &Admission,
+        is_refusal: bool,
+        headers: &mut HeaderMap,
+    ) {
+        respond::write_headers(&mut self.record.context, admission, is_refusal, headers);
+    }
+
+    /// Gives the record its method, path and caller, for a call that no budget counts.
     #[doc(hidden)]
-    pub fn note(&mut self, method: &str, path: &str, caller: Option<Caller>) {
-        self.trace.describe(&Facts::new(method, path, None), &Matched::default());
-        (self.caller, self.trace.outcome) = (caller, Outcome::Exempt);
+    pub fn note_uncounted(&mut self, method: &str, path: &str, caller: Option<Caller>) {
+        self.record.trace.note_match(&Facts::new(method, path, None), &Matched::default());
+        self.record.trace.outcome = Outcome::Exempt;
+        self.record.context.caller = caller;
     }
 
-    /// Gives the record of a call that ends a receipt its action.
+    /// Gives the record its action, for a call that settles or refunds a receipt.
     #[doc(hidden)]
     pub fn note_action(&mut self, action: &'static str) {
-        self.trace.asked = Some(Box::new(Asked { action, budgets: String::new(), cost: None }));
+        self.record.trace.note_action(action);
     }
 
-    /// Ends it with a problem of the call itself, and gives the answer.
+    /// Ends it with the response's status. Without this call the record says 499, for a client that hung up.
+    #[inline]
+    pub fn finish(self, status: StatusCode) {
+        self.record.finish(status.into());
+    }
+
+    /// Ends it with an error in the call itself, and returns the response.
     pub fn fail(mut self, problem: Problem) -> Response<Bytes> {
         let mut response = problem.into_response(self.request_id());
-        response.headers_mut().insert(REQUEST_ID, self.id.0.clone());
-        self.trace.outcome = Outcome::Denied;
+        response.headers_mut().insert(REQUEST_ID, self.record.context.id.0.clone());
+        self.record.trace.outcome = Outcome::Denied;
         self.finish(response.status());
         response
+    }
+}
+
+impl fmt::Debug for DescribedRequest<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("DescribedRequest").field("id", &self.request_id()).finish_non_exhaustive()
     }
 }

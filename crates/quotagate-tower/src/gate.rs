@@ -1,53 +1,49 @@
-//! The way of one request, from its head to its answer's head.
+//! What the steps of all requests share.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use futures_util::FutureExt;
-use http::header::HOST;
-use http::{Request, Response, StatusCode};
-use http_body::Body;
+use http::{HeaderMap, StatusCode};
 use prometheus_client::registry::Registry;
-use quotagate_core::{Facts, Problem, TrustedProxies};
-use quotagate_limiter::{Limiter, Receipt};
-use tokio_util::either::Either;
-use tokio_util::task::TaskTracker;
+use quotagate_core::TrustedProxies;
+use quotagate_limiter::Limiter;
 
-use crate::body::{GateBody, Held};
-use crate::decide::Steps;
-use crate::delivery::Admission;
-use crate::identify::{Identifier, Profile};
-use crate::own::{OwnRoutes, Pages};
-use crate::record::Recorder;
-use crate::shape::{ShapeLimits, Shaper};
-use crate::visit::Visit;
+use crate::body::{BodyMemory, MemoryLimits};
+use crate::built_in_routes::{BuiltInRoutes, Pages, Services};
+use crate::cache::Cache;
+use crate::context::RequestContext;
+use crate::idempotency::Records;
+use crate::pipeline::forward::Forwarder;
+use crate::pipeline::identify::Identifier;
+use crate::pipeline::record::{Outcome, Record, Recorder, TrafficMeter};
 
-/// Meters requests on their way to an upstream.
+/// Meters requests on their way to an upstream. It knows neither where they come from nor where they go.
 pub struct Gate {
     pub(crate) limiter: Limiter,
     pub(crate) trusted: TrustedProxies,
+    pub(crate) built_in_routes: BuiltInRoutes,
     pub(crate) identifier: Identifier,
-    pub(crate) recorder: Recorder,
-    pub(crate) own: OwnRoutes,
-    pub(crate) shaper: Shaper,
-    /// Upstream calls that go on without their callers.
-    pub(crate) detached: TaskTracker,
+    pub(crate) body_memory: Arc<BodyMemory>,
+    pub(crate) records: Records,
+    pub(crate) forwarder: Forwarder,
+    pub(crate) recorder: Arc<Recorder>,
 }
-
-type Answer<B> = (Result<Response<B>, Problem>, Option<Receipt>);
 
 impl Gate {
     /// A gate that takes a client's address from these proxies.
     pub fn new(limiter: Limiter, trusted: TrustedProxies) -> Self {
+        let limits = MemoryLimits::default();
+        let body_memory = BodyMemory::new(limits);
         Self {
-            limiter,
             trusted,
+            built_in_routes: BuiltInRoutes::new(),
             identifier: Identifier::default(),
-            recorder: Recorder::default(),
-            own: OwnRoutes::new(),
-            shaper: Shaper::new(ShapeLimits::default()),
-            detached: TaskTracker::new(),
+            records: Records::default(),
+            forwarder: Forwarder::new(limiter.clone(), Cache::new(limits.cache, &body_memory)),
+            recorder: Arc::new(Recorder::new(limiter.clone())),
+            body_memory,
+            limiter,
         }
     }
 
@@ -59,7 +55,9 @@ impl Gate {
         directory: quotagate_db::Directory,
         audit: quotagate_db::AuditLog,
     ) -> Self {
-        (self.identifier.directory, self.recorder.audit) = (Some(directory), Some(audit));
+        self.identifier.directory = Some(directory);
+        self.forwarder.headers.removes_api_keys = true;
+        Arc::make_mut(&mut self.recorder).audit = Some(audit);
         self
     }
 
@@ -67,14 +65,15 @@ impl Gate {
     #[cfg(feature = "sql")]
     #[must_use]
     pub fn with_idempotency(mut self, records: quotagate_db::Idempotency) -> Self {
-        self.shaper.records = Some(records);
+        self.records = Records::new(records);
         self
     }
 
     /// Sets the memory and time that bodies and the cache may take.
     #[must_use]
-    pub fn with_shape_limits(mut self, limits: ShapeLimits) -> Self {
-        self.shaper.set_limits(limits);
+    pub fn with_memory_limits(mut self, limits: MemoryLimits) -> Self {
+        self.body_memory = BodyMemory::new(limits);
+        self.forwarder.cache = Cache::new(limits.cache, &self.body_memory);
         self
     }
 
@@ -86,11 +85,12 @@ impl Gate {
         self
     }
 
-    /// Has `pages` answer the paths under `/_quotagate/` that the gate has no use for.
+    /// Has `pages` serve the paths under `/_quotagate/` that the gate has no use for.
     #[must_use]
     #[doc(hidden)]
     pub fn with_pages(mut self, pages: impl Pages) -> Self {
-        self.own.pages = Some(Box::new(pages));
+        self.built_in_routes.pages = Some(Box::new(pages));
+        self.forwarder.headers.removes_page_cookies = true;
         self
     }
 
@@ -99,144 +99,50 @@ impl Gate {
         registry.register_collector(Box::new(Arc::clone(&self.recorder.metrics)));
     }
 
+    /// Follows this gate's running totals.
+    #[doc(hidden)]
+    pub fn traffic_meter(&self) -> TrafficMeter {
+        TrafficMeter::new(&self.recorder.metrics)
+    }
+
+    /// The limiter that it counts with.
+    pub fn limiter(&self) -> &Limiter {
+        &self.limiter
+    }
+
     /// Whether a peer is a trusted proxy.
     pub fn trusts(&self, peer: IpAddr) -> bool {
         self.trusted.trusts_peer(peer)
     }
 
-    /// Counts a request from `peer`, and answers it with a refusal or with what `upstream` gives. An
-    /// `Arc<Profile>` among its extensions is a caller whom the application has signed in. A body that had to
-    /// be read is made again from its bytes.
-    #[allow(clippy::manual_async_fn, reason = "an `async fn` would hold the request twice")]
-    pub fn handle<In, Out, Call>(
-        &self,
-        mut request: Request<In>,
-        peer: IpAddr,
-        upstream: impl FnOnce(Request<In>, Admission) -> Call,
-    ) -> impl Future<Output = Response<GateBody<Out>>>
-    where
-        In: Body<Data = Bytes, Error: Into<Box<dyn std::error::Error + Send + Sync>>> + From<Bytes>,
-        Call: Future<Output = Result<Response<Out>, Problem>> + Send + 'static,
-        Out: Body<Data = Bytes, Error: Send> + Send + 'static,
-    {
-        async move {
-            let mut visit = self.arrive(peer, request.headers());
-            let mut ruling = {
-                let facts = facts(&visit, &request);
-                if self.own.claims(&facts) {
-                    return Box::pin(visit.answer_own(request)).await.map(GateBody::own);
-                }
-                let known = known_caller(&request);
-                visit.decide_by(&self.limiter, &facts, known, Steps::Shape).await
-            };
-            visit.warn_of_address(peer, request.headers());
-            if let Some(shaping) = ruling.shaping.take() {
-                return Box::pin(visit.shape(shaping, ruling, request, upstream)).await;
-            }
-
-            let (mut response, own) = 'answer: {
-                if let Some(refusal) = visit.refusal(&ruling) {
-                    break 'answer (refusal.map(GateBody::own), true);
-                }
-                visit.introduce(request.headers_mut());
-                let (call, receipt) = visit.call_upstream(&mut ruling, request, upstream);
-                let problem = match self.pass(call, receipt).await {
-                    Ok(response) => break 'answer (response, false),
-                    Err(problem) => problem,
-                };
-                if problem.is_unsent() {
-                    Box::pin(visit.refund_unsent(&mut ruling)).await;
-                }
-                (problem.into_response(visit.request_id()).map(GateBody::own), true)
-            };
-            visit.write_headers(&ruling, own, response.headers_mut());
-            visit.finish(response.status());
-            response
-        }
-    }
-
-    /// Waits for the upstream calls whose callers have hung up.
+    /// Waits for the upstream calls whose clients have hung up.
     pub async fn drain(&self) {
-        self.detached.close();
-        self.detached.wait().await;
+        self.forwarder.tasks.close();
+        self.forwarder.tasks.wait().await;
     }
 
-    /// Awaits the upstream's answer, and settles.
+    /// Records a request from `peer` whose head could not be parsed.
+    #[doc(hidden)]
+    pub fn record_unreadable(&self, peer: IpAddr, status: StatusCode) {
+        let mut record = self.open_record(peer, &HeaderMap::new());
+        record.trace.outcome = Outcome::Denied;
+        record.finish(status.into());
+    }
+
+    /// Starts the context and the record of a request from `peer`.
     #[inline]
-    pub(crate) fn pass<B: Body + Send + 'static>(
-        &self,
-        call: impl Future<Output = Result<Response<B>, Problem>> + Send + 'static,
-        receipt: Option<Receipt>,
-    ) -> impl Future<Output = Result<Response<GateBody<B>>, Problem>> {
-        // Most requests have nothing to settle, and their future holds the call only once.
-        let finish = |(result, receipt): Answer<B>| result.map(|response| hold_until_end(response, receipt));
-        match receipt {
-            None => Either::Left(call.map(move |result| finish((result, None)))),
-            Some(receipt) if receipt.outlives_caller() => {
-                Either::Right(Either::Left(self.detach(call, receipt).map(finish)))
-            }
-            receipt => {
-                Either::Right(Either::Right(Box::pin(
-                    async move { finish(settle(call.await, receipt).await) },
-                )))
-            }
-        }
+    pub(crate) fn open_record(&self, peer: IpAddr, headers: &HeaderMap) -> Record<'_> {
+        let origin = self.trusted.origin(peer, headers);
+        Record::new(&self.recorder, RequestContext::new(&self.limiter, origin, headers))
     }
 
-    fn detach<B: Send + 'static>(
-        &self,
-        call: impl Future<Output = Result<Response<B>, Problem>> + Send + 'static,
-        receipt: Receipt,
-    ) -> impl Future<Output = Answer<B>> {
-        let task = self.detached.spawn(async move { settle(call.await, Some(receipt)).await });
-        async move { task.await.unwrap_or_else(|_| (Err(cut_short()), None)) }
+    pub(crate) fn services(&self) -> Services<'_> {
+        Services { limiter: &self.limiter, identifier: &self.identifier }
     }
 }
 
-#[inline]
-pub(crate) fn facts<'a, B>(visit: &Visit, request: &'a Request<B>) -> Facts<'a> {
-    let (uri, headers) = (request.uri(), request.headers());
-    Facts {
-        method: request.method().as_str(),
-        path: uri.path(),
-        query: uri.query().unwrap_or_default(),
-        host: uri.host().or_else(|| headers.get(HOST)?.to_str().ok()).unwrap_or_default(),
-        headers: Some(headers),
-        ..visit.facts()
+impl fmt::Debug for Gate {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Gate").field("trusted", &self.trusted).finish_non_exhaustive()
     }
-}
-
-#[inline]
-pub(crate) fn known_caller<B>(request: &Request<B>) -> Option<Arc<Profile>> {
-    request.extensions().get().cloned()
-}
-
-pub(crate) fn cut_short() -> Problem {
-    Problem::new(StatusCode::BAD_GATEWAY, "upstream_failed", "The call was cut short.")
-}
-
-pub(crate) async fn settle<B>(
-    result: Result<Response<B>, Problem>,
-    mut receipt: Option<Receipt>,
-) -> Answer<B> {
-    if let Some(receipt) = &mut receipt {
-        match &result {
-            Ok(response) => receipt.answered(response.status(), response.headers()),
-            Err(problem) if problem.is_unsent() => receipt.undelivered(),
-            Err(_) => {}
-        }
-        // The caller's next request may reach another node.
-        receipt.settled().await;
-    }
-    (result, receipt)
-}
-
-pub(crate) fn hold_until_end<B: Body>(
-    mut response: Response<B>,
-    mut receipt: Option<Receipt>,
-) -> Response<GateBody<B>> {
-    if let Some(receipt) = receipt.take_if(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
-        response.extensions_mut().insert(Held::new(receipt));
-    }
-    response.map(|body| GateBody::upstream(body, receipt))
 }

@@ -1,5 +1,6 @@
 //! A gate in front of any tower service.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::pin::Pin;
 use std::sync::{Arc, Once};
@@ -16,9 +17,10 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use crate::body::GateBody;
-use crate::delivery::Admission;
+use crate::caller::Profile;
 use crate::gate::Gate;
-use crate::identify::Profile;
+use crate::pipeline::forward::UpstreamCall;
+use crate::protocols::Protocol;
 use crate::upkeep;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -84,7 +86,7 @@ impl QuotagateLayer {
         Self { peer: Arc::new(peer), ..self }
     }
 
-    /// Asks the application who has signed in. If no one has, the policy's own sources are asked.
+    /// Asks the application who the caller is. If it names no one, the policy's own sources are asked.
     #[must_use]
     pub fn with_identity(self, identity: impl Fn(&Parts) -> Option<Profile> + Send + Sync + 'static) -> Self {
         Self { identity: Some(Arc::new(identity)), ..self }
@@ -118,9 +120,9 @@ impl QuotagateLayer {
         {
             warn_rarely!("every request gets 500: {error}");
             let detail = "The rate limiter cannot serve its policy. The server's log says why.";
-            return Ok(self.fail(&head, "policy_unsupported", detail).map(GateBody::own));
+            return Ok(self.fail(&head, "policy_unsupported", detail).map(GateBody::from));
         }
-        let Some(peer) = (self.peer)(&head) else { return Ok(self.no_peer(&head).map(GateBody::own)) };
+        let Some(peer) = (self.peer)(&head) else { return Ok(self.no_peer(&head).map(GateBody::from)) };
         if let Some(profile) = self.identity.as_ref().and_then(|identity| identity(&head)) {
             head.extensions.insert(Arc::new(profile));
         }
@@ -128,23 +130,26 @@ impl QuotagateLayer {
 
         let failure = Arc::new(Mutex::new(None));
         let failed = Arc::clone(&failure);
-        let call = move |mut request: Request<GateBody<In>>, admission: Admission| {
+        let call = move |mut request: Request<GateBody<In>>, call: UpstreamCall| {
             if let Some(nested) = nested {
                 *request.uri_mut() = with_query(nested, request.uri().query());
             }
-            let answering = tokio::time::timeout(admission.timeout, inner.call(request));
+            let responding = tokio::time::timeout(call.timeout, inner.call(request));
             async move {
                 let late = |_| {
-                    Problem::new(StatusCode::GATEWAY_TIMEOUT, "upstream_timeout", "The answer took too long.")
+                    Problem::new(
+                        StatusCode::GATEWAY_TIMEOUT,
+                        "upstream_timeout",
+                        "The response took too long.",
+                    )
                 };
-                answering.await.map_err(late)?.map_err(|error| {
+                responding.await.map_err(late)?.map_err(|error| {
                     *failed.lock() = Some(error);
                     Problem::new(StatusCode::BAD_GATEWAY, "upstream_failed", "The service failed.")
                 })
             }
         };
-        let response =
-            self.gate.handle(Request::from_parts(head, GateBody::upstream(body, None)), peer, call).await;
+        let response = self.gate.handle(Request::from_parts(head, GateBody::new(body)), peer, call).await;
         failure.lock().take().map_or(Ok(response), Err)
     }
 
@@ -156,11 +161,18 @@ impl QuotagateLayer {
     }
 
     fn fail(&self, head: &Parts, code: &'static str, detail: &'static str) -> Response<Bytes> {
-        let mut visit =
-            self.gate.arrive_described(std::net::Ipv4Addr::UNSPECIFIED.into(), None, &head.headers);
-        // The path has not been searched for secrets.
-        visit.note(head.method.as_str(), "", None);
-        visit.fail(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, code, detail))
+        let mut request = self.gate.describe(std::net::Ipv4Addr::UNSPECIFIED.into(), None, &head.headers);
+        // The record gets no path, because secrets in it have not been blanked.
+        request.note_uncounted(head.method.as_str(), "", None);
+        let mut response = request.fail(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, code, detail));
+        Protocol::of(&head.headers).rewrite_error(&mut response);
+        response
+    }
+}
+
+impl fmt::Debug for QuotagateLayer {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("QuotagateLayer").field("gate", &self.gate).finish_non_exhaustive()
     }
 }
 
@@ -173,7 +185,7 @@ impl<S> Layer<S> for QuotagateLayer {
 }
 
 /// A service behind a [`QuotagateLayer`].
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Quotagate<S> {
     layer: QuotagateLayer,
     inner: S,

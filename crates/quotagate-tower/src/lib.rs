@@ -4,61 +4,59 @@
 #![doc = include_str!("../examples/axum.rs")]
 //! ```
 //!
-//! Start with [`QuotagateLayer::from_policy`]. For stores, keys or trusted proxies, build a [`Gate`], which
-//! knows neither where a request came from nor where it goes. [`Gate::handle`] takes a request through
-//! every step below, and answers `/_quotagate/` itself (`own`). A service that only decides takes the
-//! steps one by one.
+//! Start with [`QuotagateLayer::from_policy`]. For stores, keys or trusted proxies, build a [`Gate`].
+//! [`Gate::handle`] takes a request through these steps, each of which is a module under `pipeline`:
 //!
-//! | Step | Module | To only decide |
-//! |---|---|---|
-//! | Arrive: the policy, the address and an id | `visit` | [`Gate::arrive_described`], [`Gate::arrive_forwarded`] |
-//! | Identify the caller | `identify` | [`Visit::ask`] |
-//! | Authorize: `auth`, scopes and items | `authorize` | The same call |
-//! | Plan and charge the budgets | `decide` | The same call |
-//! | Shape: rows, idempotency, page sizes and the cache | `shape` | |
-//! | Introduce the caller to the upstream | `introduce` | [`Visit::introduce_described`] |
-//! | Call the upstream, and settle | `delivery`, `gate`, `body` | |
-//! | Answer with the limit headers | `answer` | [`Visit::refusal`], [`Visit::write_headers`] |
-//! | Record: the audit log and metrics | `record` | [`Visit::finish`], or dropping it |
+//! ```text
+//! match -> identify -> authorize -> read attributes -> admit -> forward -> observe -> settle -> respond -> record
+//! ```
+//!
+//! A service that only decides, and forwards nothing, uses a [`DescribedRequest`].
 //!
 //! The feature `axum` (on by default) reads the peer from axum's `ConnectInfo`, `redis` adds counts that
 //! nodes share, `sql` API keys, durable budgets and the audit log, and `identity` JWT and the verify URL.
+#![warn(missing_debug_implementations)]
 
-mod answer;
-mod authorize;
 mod body;
-mod built_in;
-mod decide;
-mod delivery;
+mod built_in_budgets;
+mod built_in_routes;
+mod cache;
+mod caller;
+mod context;
 mod described;
+#[cfg(all(fuzzing, feature = "sql"))]
+pub mod fuzzing;
 mod gate;
-mod identify;
-mod introduce;
+mod handle;
+mod headers;
+#[cfg_attr(not(feature = "sql"), path = "idempotency/unsupported.rs")]
+mod idempotency;
 mod layer;
-mod own;
-mod record;
+mod pipeline;
+mod protocols;
 mod request_id;
-mod shape;
 mod upkeep;
-mod visit;
 
-pub use body::{GateBody, Held};
-pub use decide::Ruling;
-pub use delivery::Admission;
+pub use body::{GateBody, MemoryLimits, PartlyRead};
+pub use caller::{Caller, Profile};
+pub use described::DescribedRequest;
 pub use gate::Gate;
-pub use identify::{Caller, Profile, check_identity};
 pub use layer::{Quotagate, QuotagateLayer};
+pub use pipeline::admit::Admission;
+pub use pipeline::forward::UpstreamCall;
+pub use pipeline::identify::check_identity;
+pub use pipeline::settle::HeldSlots;
 pub use quotagate_core::{Policy, Source, TrustedProxies};
 pub use quotagate_limiter::{self as limiter, Limiter};
-pub use shape::ShapeLimits;
-#[cfg(all(fuzzing, feature = "sql"))]
-pub use shape::fuzzing;
-pub use visit::Visit;
 
 // For the `quotagate` binary alone.
 #[doc(hidden)]
-pub use introduce::is_gateway_field;
+pub use built_in_routes::{BUILT_IN_POLICY, Pages};
 #[doc(hidden)]
-pub use own::{OWN_RULES, PAGE_COOKIES, Pages};
+pub use caller::cookies::PAGE_COOKIES;
 #[doc(hidden)]
-pub use record::{BudgetTraffic, Traffic, TrafficMeter};
+pub use headers::is_gateway_header;
+#[doc(hidden)]
+pub use pipeline::record::{BudgetTraffic, Traffic, TrafficMeter};
+#[doc(hidden)]
+pub use protocols::grpc;

@@ -1,4 +1,4 @@
-//! The id that ties a request to its answer, its record and the upstream's log.
+//! The id that ties a request to its response, its record and the upstream's log.
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 

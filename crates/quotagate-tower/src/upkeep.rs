@@ -6,17 +6,14 @@ use std::time::Duration;
 use quotagate_core::Policy;
 
 use crate::gate::Gate;
-use crate::identify::check_identity;
+use crate::pipeline::identify::check_identity;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
 impl Gate {
     /// A check that says why this gate cannot serve a policy, if it cannot.
     pub(crate) fn policy_check(&self) -> impl Fn(&Policy) -> Result<(), String> + use<> {
-        #[cfg(feature = "sql")]
-        let has_records = self.shaper.records.is_some();
-        #[cfg(not(feature = "sql"))]
-        let has_records = false;
+        let has_records = self.records.are_kept();
         #[cfg(feature = "identity")]
         let has_upstream_url = !self.identifier.tokens.upstream_url.is_empty();
         #[cfg(not(feature = "identity"))]

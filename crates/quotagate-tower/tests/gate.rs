@@ -9,20 +9,21 @@ use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
 use quotagate_core::{Policy, Source, TrustedProxies};
 use quotagate_limiter::{Limiter, Settings};
-use quotagate_tower::{Admission, Gate, Pages, Profile};
+use quotagate_tower::{Gate, GateBody, Pages, Profile, UpstreamCall};
 
 fn gate(policy: &str) -> Gate {
     let policy = Policy::load(&Source::new("policy.toml", policy), None).unwrap();
     Gate::new(Limiter::new(policy, Settings::default()), TrustedProxies::default())
 }
 
-/// The status and body of the answer. The upstream's is the user that it was told of.
+/// The status and body of the response. The upstream's is the user that it was told of.
 async fn send(gate: &Gate, request: http::request::Builder, body: Vec<u8>) -> (u16, Bytes) {
-    let upstream = |request: Request<Full<Bytes>>, _: Admission| {
+    let upstream = |request: Request<GateBody<Full<Bytes>>>, _: UpstreamCall| {
         let user = request.headers().get("quotagate-user").map(|user| user.as_bytes().to_vec());
         std::future::ready(Ok(Response::new(Full::<Bytes>::from(user.unwrap_or_default()))))
     };
-    let response = gate.handle(request.body(body.into()).unwrap(), [192, 0, 2, 1].into(), upstream).await;
+    let response =
+        gate.handle(request.body(Bytes::from(body).into()).unwrap(), [192, 0, 2, 1].into(), upstream).await;
     (response.status().as_u16(), response.collect().await.unwrap().to_bytes())
 }
 
@@ -44,7 +45,7 @@ impl Pages for Echo {
         true
     }
 
-    fn answer(&self, request: Request<Bytes>) -> Pin<Box<dyn Future<Output = Response<Bytes>> + Send + '_>> {
+    fn respond(&self, request: Request<Bytes>) -> Pin<Box<dyn Future<Output = Response<Bytes>> + Send + '_>> {
         Box::pin(async { Response::new(request.into_body()) })
     }
 }

@@ -11,6 +11,7 @@ mod policy_files;
 mod proxy;
 mod server;
 mod tls;
+mod upstream;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use http::HeaderMap;
 use http::header::{ACCESS_CONTROL_REQUEST_METHOD, ORIGIN};
 
+use super::FormMethods;
 use crate::time::Micros;
 
 /// A request as a policy sees it.
@@ -23,6 +24,8 @@ pub struct Facts<'a> {
     pub address: Option<IpAddr>,
     /// The header fields, for method overrides and preflights.
     pub headers: Option<&'a HeaderMap>,
+    /// The methods that a form in the body names.
+    pub form_methods: FormMethods,
     /// The Unix time, at which a `query_span` with no end ends.
     pub wall: Micros,
 }

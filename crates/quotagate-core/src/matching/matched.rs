@@ -79,6 +79,11 @@ impl<'a> Matched<'a> {
         strictest.unwrap_or(Auth::Optional)
     }
 
+    pub(super) fn needs_more_credentials_than(&self, other: &Self) -> bool {
+        self.auth() > other.auth().max(Auth::Optional)
+            || self.scopes().any(|scope| other.scopes().all(|known| known != scope))
+    }
+
     /// The item whose counter a hit is on: `42.json` is item `42` in another format.
     pub(crate) fn counted_item(&self, hit: &Hit) -> &str {
         let item = hit.item.and_then(|at| self.items.get(usize::from(at))).map_or("", |item| item);

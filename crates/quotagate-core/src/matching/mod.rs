@@ -6,6 +6,7 @@
 mod classify;
 mod conditions;
 mod facts;
+mod form;
 mod matched;
 mod named;
 pub mod outline;
@@ -16,6 +17,7 @@ mod trie;
 
 pub(crate) use conditions::{Conditions, QuerySpan};
 pub use facts::Facts;
+pub use form::FormMethods;
 pub(crate) use matched::Hit;
 pub use matched::Matched;
 pub(crate) use pattern::Pattern;

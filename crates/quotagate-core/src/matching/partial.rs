@@ -29,10 +29,7 @@ impl Policy {
             return false;
         }
         let given = self.classify(facts);
-        Methods::NAMES.into_iter().any(|method| {
-            let other = self.classify(&Facts { method, ..*facts });
-            other.auth() > given.auth().max(Auth::Optional)
-                || other.scopes().any(|scope| given.scopes().all(|known| known != scope))
-        })
+        let mut others = Methods::NAMES.into_iter().map(|method| self.classify(&Facts { method, ..*facts }));
+        others.any(|other| other.needs_more_credentials_than(&given))
     }
 }

@@ -21,6 +21,7 @@ impl Methods {
         "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH", "PURGE", "MERGE",
     ];
     const OTHER: Self = Self(1 << 31);
+    pub(super) const ANY: Self = Self(((1 << Self::NAMES.len()) - 1) | Self::OTHER.0);
 
     #[inline]
     pub(super) fn of(method: &str) -> Self {
@@ -44,6 +45,15 @@ impl Methods {
             };
         }
         Ok((Self(bits), names.join("|").to_ascii_uppercase()))
+    }
+
+    pub(super) fn add(&mut self, other: Self) {
+        self.0 |= other.0;
+    }
+
+    /// Adds the methods of a comma-separated list.
+    pub(super) fn add_list(&mut self, list: &str) {
+        list.split(',').for_each(|method| self.add(Self::of(method.trim())));
     }
 
     pub(super) fn intersects(self, other: Self) -> bool {
@@ -115,12 +125,14 @@ impl<'a> Readings<'a> {
                 readings.add_methods(&method);
             }
         }
+        readings.methods.add(facts.form_methods.0);
+        readings.disguised |= facts.form_methods.0 != Methods::default();
         readings
     }
 
     fn add_methods(&mut self, list: &str) {
         self.disguised = true;
-        self.methods.0 |= list.split(',').fold(0, |bits, method| bits | Methods::of(method.trim()).0);
+        self.methods.add_list(list);
     }
 
     #[inline]

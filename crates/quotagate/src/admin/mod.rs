@@ -25,7 +25,7 @@ use axum::routing::{get, post};
 use http::StatusCode;
 use prometheus_client::registry::Registry;
 use quotagate_limiter::Limiter;
-use quotagate_tower::{Gate, TrafficMeter};
+use quotagate_tower::Gate;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use self::access::{Token, random, running_url};
@@ -65,7 +65,7 @@ impl Admin {
         let mut metrics = Registry::with_prefix("quotagate");
         gate.register(&mut metrics);
         let token = Token::settle(token, &storage.folder)?;
-        let pages = Pages::start(&limiter, &storage, TrafficMeter::of(gate), &token).await?;
+        let pages = Pages::start(&limiter, &storage, gate.traffic_meter(), &token).await?;
         Ok(Arc::new(Self { limiter, storage, connections, metrics, token, pages, work: TaskTracker::new() }))
     }
 }

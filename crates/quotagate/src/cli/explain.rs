@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use quotagate_core::{Policy, Source};
 use quotagate_insight::explain::Question;
-use quotagate_tower::OWN_RULES;
+use quotagate_tower::BUILT_IN_POLICY;
 
 use super::BadInput;
 use super::tuned::Tuned;
@@ -40,7 +40,7 @@ impl Explain {
             now: jiff::Timestamp::now().as_microsecond(),
         };
         let answer = question.explain(&self.tuned.load()?).map_err(|error| BadInput(error.to_string()))?;
-        let own = Policy::load(&Source::new("built-in", OWN_RULES), None)?;
+        let own = Policy::load(&Source::new("built-in", BUILT_IN_POLICY), None)?;
         let answer = question.explain_own(&own).unwrap_or(answer);
         super::print(&if self.json {
             serde_json::to_string_pretty(&answer)? + "\n"

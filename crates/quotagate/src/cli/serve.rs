@@ -7,7 +7,7 @@ use quotagate_core::{Policy, Rate};
 use super::BadInput;
 use crate::gateway::{Deployment, Gateway};
 use crate::policy_files::PolicyFiles;
-use crate::proxy::{Upstream, UpstreamUrl};
+use crate::upstream::{Upstream, UpstreamUrl};
 
 #[derive(clap::Args)]
 pub(super) struct Serve {
@@ -75,7 +75,7 @@ impl Ways {
             return Err(BadInput(fault.into()).into());
         }
         if self.decides {
-            crate::decide::name_gaps(&policy);
+            crate::decide::warn_of_unsupported_features(&policy);
         }
         Ok(policy)
     }

@@ -1,14 +1,14 @@
 //! The decision port: verdicts on requests that stay with another proxy or with the application.
 //!
-//! Each contract has a path of its own, and turns what it is told into a question for the gate. None
-//! counts anything itself.
+//! Forward auth, gRPC and the JSON API each turn a call into a `DescribedRequest`, which takes the
+//! pipeline's own steps. None of them counts anything itself.
 
 mod flags;
-mod forward;
-mod gaps;
+mod forward_auth;
 mod grpc;
 mod json;
 mod reply;
+mod unsupported;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -20,26 +20,26 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use quotagate_core::{Algorithm, Plan, Policy, Problem};
 use quotagate_limiter::warn_rarely;
-use quotagate_tower::{Gate, Ruling, Visit};
+use quotagate_tower::{Admission, DescribedRequest, Gate};
 use smallvec::SmallVec;
 
 pub(crate) use self::flags::DecideFlags;
-use self::forward::Contract;
-pub(crate) use self::gaps::name_gaps;
+use self::forward_auth::Proxy;
 pub(crate) use self::json::Document;
 use self::json::Receipts;
 use self::reply::Reply;
+pub(crate) use self::unsupported::warn_of_unsupported_features;
 use crate::admin::Token;
 use crate::server::Handler;
 
 /// In forward auth, `Authorization` is the client's.
 const TOKEN: HeaderName = HeaderName::from_static("quotagate-token");
-/// Room for a request's head of 64 KiB, however it is escaped or repeated.
+/// Enough for a request's head of 64 KiB, however it is escaped or repeated.
 const MAX_BODY: usize = 512 << 10;
 
 /// The decision port on one worker.
 #[derive(Clone)]
-pub(crate) struct Decider {
+pub(crate) struct DecisionPort {
     gate: Arc<Gate>,
     token: Option<Arc<Token>>,
     receipts: Arc<Receipts>,
@@ -47,49 +47,49 @@ pub(crate) struct Decider {
 }
 
 /// One connection to it.
-pub(crate) struct Asker {
-    port: Arc<Decider>,
+pub(crate) struct Client {
+    port: Arc<DecisionPort>,
     peer: IpAddr,
 }
 
-impl Decider {
+impl DecisionPort {
     pub(crate) fn new(gate: Arc<Gate>, token: Option<Token>, body_timeout: Duration) -> Self {
         Self { gate, token: token.map(Arc::new), receipts: Arc::default(), body_timeout }
     }
 }
 
-impl Handler for Decider {
+impl Handler for DecisionPort {
     type Body = Reply;
-    type Client = Asker;
+    type Client = Client;
 
-    fn connected(self: &Arc<Self>, peer: IpAddr) -> Asker {
-        Asker { port: Arc::clone(self), peer }
+    fn connected(self: &Arc<Self>, peer: IpAddr) -> Client {
+        Client { port: Arc::clone(self), peer }
     }
 
-    async fn call(asker: Arc<Asker>, request: Request<Incoming>) -> Response<Reply> {
+    async fn call(client: Arc<Client>, request: Request<Incoming>) -> Response<Reply> {
         let path = request.uri().path();
         if grpc::is_call(&request) {
-            return asker.grpc(request).await;
+            return client.grpc(request).await;
         }
-        let response = if let Some(contract) = Contract::of(path) {
-            Box::pin(asker.forward_auth(contract, request)).await
+        let response = if let Some(proxy) = Proxy::of(path) {
+            Box::pin(client.forward_auth(proxy, request)).await
         } else if path == json::PATH {
-            Box::pin(asker.json(request)).await
-        } else if path == forward::REFUSAL_PATH {
-            asker.repeat_refusal(request.headers())
+            Box::pin(client.json(request)).await
+        } else if path == forward_auth::REFUSAL_PATH {
+            client.repeat_refusal(request.headers())
         } else if path == "/healthz" {
-            json::answer(&serde_json::json!({ "status": "ok" }))
+            json::json_response(&serde_json::json!({ "status": "ok" }))
         } else {
             let detail = "This is the decision port. Its paths are /v1/decide, /v1/auth/nginx, \
                           /v1/auth/traefik, /v1/auth/caddy and /v1/auth/envoy, and gRPC over HTTP/2.";
             // The path may be a client's, with a secret in it.
-            asker.fail("", Problem::new(StatusCode::NOT_FOUND, "not_found", detail))
+            client.fail("", Problem::new(StatusCode::NOT_FOUND, "not_found", detail))
         };
         response.map(Reply::plain)
     }
 }
 
-impl Asker {
+impl Client {
     /// `as_bearer` is whether the token may also come in `Authorization`.
     #[inline]
     fn check_token(&self, headers: &HeaderMap, as_bearer: bool) -> Result<(), Box<Problem>> {
@@ -106,12 +106,12 @@ impl Asker {
         Err(problem.with_header(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")).into())
     }
 
-    /// Records and answers a call that could not be put to the budgets.
+    /// Records and responds to a call that could not be put to the budgets.
     #[cold]
     fn fail(&self, path: &str, problem: Problem) -> Response<Bytes> {
-        let mut visit = self.port.gate.arrive_described(self.peer, Some(self.peer), &HeaderMap::new());
-        visit.note("", path, None);
-        visit.fail(problem)
+        let mut context = self.port.gate.describe(self.peer, Some(self.peer), &HeaderMap::new());
+        context.note_uncounted("", path, None);
+        context.fail(problem)
     }
 }
 
@@ -128,13 +128,13 @@ fn unchecked() -> Problem {
 }
 
 /// Makes a request's headers ready for the upstream, and lists those that were removed, if any were.
-fn introduce_and_list_removed(
-    visit: &Visit,
-    ruling: &Ruling,
+fn prepare_upstream_headers(
+    context: &DescribedRequest,
+    admission: &Admission,
     headers: &mut HeaderMap,
 ) -> Option<HeaderValue> {
     let before: SmallVec<[HeaderName; 8]> = headers.keys().cloned().collect();
-    visit.introduce_described(ruling, headers);
+    context.write_upstream_headers(admission, headers);
     let removed = before.iter().filter(|&name| !headers.contains_key(name)).map(HeaderName::as_str);
     let removed: SmallVec<[&str; 4]> = removed.collect();
     if removed.is_empty() { None } else { removed.join(",").try_into().ok() }
@@ -142,7 +142,7 @@ fn introduce_and_list_removed(
 
 /// Forward auth and gRPC never hear of a request's end, so only the window frees a `concurrent` slot.
 #[inline]
-fn wait_for_slots_to_lapse(policy: &Policy, plan: &mut Plan) {
+fn show_slots_held_for_window(policy: &Policy, plan: &mut Plan) {
     for claim in &mut plan.claims {
         let budget = policy.budget_of(claim);
         if matches!(budget.algorithm, Algorithm::Concurrent) && claim.used > 0 {
@@ -152,6 +152,6 @@ fn wait_for_slots_to_lapse(policy: &Policy, plan: &mut Plan) {
 }
 
 /// What the upstream is told of a request that passes: the caller, and the request's id.
-fn introduction(headers: &HeaderMap) -> impl Iterator<Item = (&HeaderName, &HeaderValue)> {
-    headers.iter().filter(|(name, _)| quotagate_tower::is_gateway_field(name.as_str()))
+fn gateway_headers(headers: &HeaderMap) -> impl Iterator<Item = (&HeaderName, &HeaderValue)> {
+    headers.iter().filter(|(name, _)| quotagate_tower::is_gateway_header(name.as_str()))
 }

@@ -1,4 +1,4 @@
-//! The body of an answer on the decision port.
+//! The body of a response on the decision port.
 
 use std::convert::Infallible;
 use std::pin::Pin;
@@ -7,8 +7,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue};
 use hyper::body::{Body, Frame, SizeHint};
-
-use super::grpc::STATUS;
+use quotagate_tower::grpc::STATUS;
 
 /// One piece of data, and after a gRPC message the trailer that says that the call went well.
 #[derive(Default)]

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use quotagate_core::{TrustedProxies, parse_duration};
-use quotagate_tower::ShapeLimits;
+use quotagate_tower::MemoryLimits;
 
 use super::counts::CountFlags;
 use super::storage::StorageFlags;
@@ -59,12 +59,12 @@ pub(crate) struct Deployment {
     #[command(flatten)]
     pub(super) limits: Limits,
     #[command(flatten)]
-    pub(super) shaping: ShapeFlags,
+    pub(super) memory: MemoryFlags,
 }
 
 #[derive(Clone, Copy, clap::Args)]
 #[command(next_help_heading = "Limits")]
-pub(super) struct ShapeFlags {
+pub(super) struct MemoryFlags {
     /// The largest body that is read for its rows or an Idempotency-Key, or stored for a replay
     #[arg(long, env = "QUOTAGATE_MAX_BODY", value_name = "SIZE", default_value = "8MiB", value_parser = parse_memory)]
     max_body: usize,
@@ -79,9 +79,9 @@ pub(super) struct ShapeFlags {
     cache_memory: usize,
 }
 
-impl From<ShapeFlags> for ShapeLimits {
-    fn from(flags: ShapeFlags) -> Self {
-        let ShapeFlags { max_body, body_memory, body_timeout, cache_memory } = flags;
+impl From<MemoryFlags> for MemoryLimits {
+    fn from(flags: MemoryFlags) -> Self {
+        let MemoryFlags { max_body, body_memory, body_timeout, cache_memory } = flags;
         Self { body: max_body, bodies: body_memory, body_time: body_timeout, cache: cache_memory }
     }
 }

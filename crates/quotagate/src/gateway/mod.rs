@@ -22,10 +22,11 @@ pub(crate) use self::flags::Deployment;
 use self::no_upstream::NoUpstream;
 pub(crate) use self::storage::{DEFAULT_FOLDER, Storage};
 use crate::admin::{Admin, AdminPort, Token, reachable};
-use crate::decide::Decider;
+use crate::decide::DecisionPort;
 use crate::pages::AccountPage;
-use crate::proxy::{Proxy, Upstream};
+use crate::proxy::Proxy;
 use crate::server::Server;
+use crate::upstream::Upstream;
 
 pub(crate) struct Gateway {
     limiter: Limiter,
@@ -67,7 +68,7 @@ impl Gateway {
         let gate = Gate::new(limiter.clone(), proxies.clone())
             .with_database(storage.directory.clone(), storage.audit.clone())
             .with_idempotency(storage.idempotency.clone())
-            .with_shape_limits(flags.shaping.into())
+            .with_memory_limits(flags.memory.into())
             .with_upstream_url(upstream.as_ref().map(Upstream::origin).unwrap_or_default());
 
         let server = Server::start(flags.workers, flags.limits, proxies)?;
@@ -77,7 +78,7 @@ impl Gateway {
             .context("cannot start the admin API (see --admin-listen)")?;
         let stall_timeout = flags.limits.stall_timeout;
         let deciding = decide.map(|(address, token)| {
-            let decider = Decider::new(Arc::clone(&gate), token, stall_timeout);
+            let decider = DecisionPort::new(Arc::clone(&gate), token, stall_timeout);
             server.listen(address, None, || decider.clone())
         });
         let decide_address =

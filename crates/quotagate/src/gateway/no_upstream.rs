@@ -9,7 +9,7 @@ use http::{Request, Response, StatusCode};
 use http_body_util::Empty;
 use hyper::body::Incoming;
 use quotagate_core::Problem;
-use quotagate_tower::{Admission, Gate, GateBody};
+use quotagate_tower::{Gate, GateBody, UpstreamCall};
 
 use crate::server::Handler;
 
@@ -25,8 +25,9 @@ impl Handler for NoUpstream {
 
     async fn call(client: Arc<Self::Client>, request: Request<Incoming>) -> Response<Self::Body> {
         let detail = "This gateway has no upstream, and answers only under /_quotagate/.";
-        let nothing =
-            |_, _: Admission| ready(Err(Problem::new(StatusCode::NOT_FOUND, "not_found", detail).unsent()));
-        client.0.handle(request.map(axum::body::Body::new), client.1, nothing).await
+        let nothing = |_, _: UpstreamCall| {
+            ready(Err(Problem::new(StatusCode::NOT_FOUND, "not_found", detail).unsent()))
+        };
+        client.0.handle(request.map(GateBody::new), client.1, nothing).await
     }
 }

@@ -47,7 +47,7 @@ impl quotagate_tower::Pages for AccountPage {
         Site::Account.has(path)
     }
 
-    fn answer(&self, request: Request<Bytes>) -> Pin<Box<dyn Future<Output = Response<Bytes>> + Send + '_>> {
+    fn respond(&self, request: Request<Bytes>) -> Pin<Box<dyn Future<Output = Response<Bytes>> + Send + '_>> {
         let id = request.headers().get("x-request-id").and_then(|id| id.to_str().ok()).unwrap_or_default();
         let (id, address) =
             (id.to_owned(), request.extensions().get::<Origin>().and_then(|origin| origin.address));

@@ -1,13 +1,8 @@
 //! The reverse proxy: the gate, with a forwarder behind it.
 
-mod delivery;
 mod forward;
-mod hygiene;
-mod pool;
-mod spare;
+mod headers;
 mod tunnel;
-mod upload;
-mod upstream;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -15,20 +10,17 @@ use std::time::Duration;
 
 use http::{HeaderValue, Request, Response};
 use hyper::body::Incoming;
-use quotagate_tower::{Admission, Gate, GateBody};
+use quotagate_tower::{Gate, GateBody, UpstreamCall};
 
-use self::hygiene::Sender;
-use self::pool::{AnswerBody, Pool};
-use self::upload::Upload;
-pub(crate) use self::upstream::{Upstream, UpstreamUrl};
+use self::headers::Peer;
 use crate::server::Handler;
+use crate::upstream::{Pool, ResponseBody, Upload, Upstream};
 
 /// The proxy on one worker.
 pub(crate) struct Proxy {
     gate: Arc<Gate>,
     pool: Arc<Pool>,
     scheme: HeaderValue,
-    stall_timeout: Duration,
 }
 
 impl Proxy {
@@ -38,29 +30,26 @@ impl Proxy {
         scheme: &'static str,
         stall_timeout: Duration,
     ) -> Self {
-        Self { gate, pool: Pool::start(upstream), scheme: HeaderValue::from_static(scheme), stall_timeout }
+        Self { gate, pool: Pool::start(upstream, stall_timeout), scheme: HeaderValue::from_static(scheme) }
     }
 }
 
 /// One client's connection to the proxy.
 pub(crate) struct Client {
     proxy: Arc<Proxy>,
-    sender: Sender,
+    peer: Peer,
 }
 
 impl Handler for Proxy {
-    type Body = GateBody<AnswerBody>;
+    type Body = GateBody<ResponseBody>;
     type Client = Client;
 
     fn connected(self: &Arc<Self>, peer: IpAddr) -> Client {
-        Client {
-            proxy: Arc::clone(self),
-            sender: Sender::new(peer, self.gate.trusts(peer), self.scheme.clone()),
-        }
+        Client { proxy: Arc::clone(self), peer: Peer::new(peer, self.gate.trusts(peer), self.scheme.clone()) }
     }
 
     fn unreadable(client: &Client, status: http::StatusCode) {
-        client.proxy.gate.record_unreadable(client.sender.address, status);
+        client.proxy.gate.record_unreadable(client.peer.address, status);
     }
 
     fn call(
@@ -68,15 +57,21 @@ impl Handler for Proxy {
         mut request: Request<Incoming>,
     ) -> impl Future<Output = Response<Self::Body>> {
         // The gate must see what the upstream will see. A bad request gets its record, like any other.
-        let checked = hygiene::clean_request(&mut request, &client.sender).map_err(Box::new);
+        let checked = headers::clean_request(&mut request, &client.peer).map_err(Box::new);
         let upgrade =
-            checked.as_ref().is_ok_and(|wishes| wishes.websocket).then(|| hyper::upgrade::on(&mut request));
+            checked.as_ref().is_ok_and(|options| options.websocket).then(|| hyper::upgrade::on(&mut request));
         async move {
-            let forward = |request, admission: Admission| {
-                forward::forward(&client, request, checked.map_err(|problem| *problem), admission)
+            let forward = |request, call: UpstreamCall| {
+                forward::forward(
+                    &client.proxy.pool,
+                    &client.peer,
+                    request,
+                    checked.map_err(|problem| *problem),
+                    call,
+                )
             };
             let mut response =
-                client.proxy.gate.handle(request.map(Upload::new), client.sender.address, forward).await;
+                client.proxy.gate.handle(request.map(Upload::new), client.peer.address, forward).await;
             if let Some(upgrade) = upgrade {
                 tunnel::open_if_switched(upgrade, &mut response);
             }

@@ -3,14 +3,14 @@
 use http::{Response, StatusCode};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use quotagate_tower::Held;
+use quotagate_tower::HeldSlots;
 
 pub(super) fn open_if_switched<B>(client: OnUpgrade, response: &mut Response<B>) {
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         return;
     }
     let upstream = hyper::upgrade::on(&mut *response);
-    let slots = response.extensions_mut().remove::<Held>();
+    let slots = response.extensions_mut().remove::<HeldSlots>();
     tokio::spawn(async move {
         if let Ok((client, upstream)) = tokio::try_join!(client, upstream) {
             // Either side may vanish; that is how tunnels end.

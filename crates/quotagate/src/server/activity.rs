@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 
 use hyper::body::{Body, Frame, SizeHint};
 
-use super::shares::Place;
+use super::connection_caps::Permit;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -15,7 +15,7 @@ pub(super) enum Phase {
     Head,
     /// For the handler or the upstream, which have their own timeouts.
     Busy,
-    /// For the client to read an answer.
+    /// For the client to read a response.
     Sending,
     /// For another request.
     Idle,
@@ -24,14 +24,14 @@ pub(super) enum Phase {
 /// Shared by a connection's socket and its requests. The connection counts as open while any holds it.
 pub(super) struct Activity {
     requests: AtomicU32,
-    /// The requests whose answers wait for the client.
+    /// The requests whose responses wait for the client.
     sending: AtomicU32,
     progress: AtomicU32,
     head_begun: AtomicBool,
     multiplexed: AtomicBool,
     /// Whether the client may still be sending something that will never be read.
     unread: AtomicBool,
-    _open: Place,
+    _open: Permit,
 }
 
 /// Only one worker ever touches a connection, so its counts need no locked instruction.
@@ -40,9 +40,16 @@ fn add(count: &AtomicU32, step: i32) {
 }
 
 impl Activity {
-    pub(super) fn new(open: Place) -> Self {
-        let (requests, sending, progress, multiplexed, unread) = Default::default();
-        Self { requests, sending, progress, head_begun: true.into(), multiplexed, unread, _open: open }
+    pub(super) fn new(open: Permit) -> Self {
+        Self {
+            requests: 0.into(),
+            sending: 0.into(),
+            progress: 0.into(),
+            head_begun: true.into(),
+            multiplexed: false.into(),
+            unread: false.into(),
+            _open: open,
+        }
     }
 
     /// The phase, and a number that changes whenever the client has earned more time.
@@ -88,11 +95,11 @@ impl Activity {
     }
 }
 
-/// One request, until its answer's body is dropped.
+/// One request, until its response's body is dropped.
 pub(super) struct InFlight {
     activity: Arc<Activity>,
     sending: bool,
-    /// hyper leaves out the body of an answer to HEAD only on HTTP/1.
+    /// hyper leaves out the body of a response to HEAD only on HTTP/1.
     is_bodiless: bool,
 }
 
@@ -116,7 +123,7 @@ impl Drop for InFlight {
     }
 }
 
-/// An answer's body. From when it yields a frame until it is asked for the next, the client is the one
+/// A response's body. From when it yields a frame until it is asked for the next, the client is the one
 /// that is being waited for.
 pub(super) struct Tracked<B> {
     body: B,

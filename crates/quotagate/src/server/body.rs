@@ -12,17 +12,17 @@ use quotagate_core::Problem;
 #[inline]
 pub(crate) async fn read_body(
     body: Incoming,
-    most: usize,
-    patience: Duration,
+    max_size: usize,
+    timeout: Duration,
 ) -> Result<Bytes, Box<Problem>> {
     let too_large = || {
-        let detail = format!("The body is over {:.0}.", ByteSize(most as u64));
+        let detail = format!("The body is over {:.0}.", ByteSize(max_size as u64));
         Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", detail)
     };
-    if body.size_hint().lower() > most as u64 {
+    if body.size_hint().lower() > max_size as u64 {
         return Err(too_large().into());
     }
-    Err(Box::new(match tokio::time::timeout(patience, Limited::new(body, most).collect()).await {
+    Err(Box::new(match tokio::time::timeout(timeout, Limited::new(body, max_size).collect()).await {
         Ok(Ok(body)) => return Ok(body.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => too_large(),
         Ok(Err(_)) => Problem::bad_request("The body broke off."),

@@ -22,7 +22,8 @@ impl Drain {
 
     /// Must stay within one task, whose waker it takes only once.
     pub(super) async fn begun(&self) {
-        let (mut cancelled, mut has_waker) = (pin!(self.token.cancelled()), false);
+        let mut cancelled = pin!(self.token.cancelled());
+        let mut has_waker = false;
         poll_fn(|context| match std::mem::replace(&mut has_waker, true) {
             false => cancelled.as_mut().poll(context),
             true if self.has_begun.load(Ordering::Acquire) => Poll::Ready(()),

@@ -6,22 +6,22 @@
 mod activity;
 mod body;
 mod connection;
+mod connection_caps;
 mod drain;
-mod shares;
+mod handler;
+mod limits;
 mod side_port;
 mod socket;
+mod timer;
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::Context;
-use bytes::Bytes;
-use http::{Request, Response};
-use hyper::body::{Body, Incoming};
-use quotagate_core::{TrustedProxies, parse_duration};
+use quotagate_core::TrustedProxies;
 use quotagate_limiter::warn_rarely;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
@@ -32,57 +32,20 @@ use tokio_util::task::TaskTracker;
 
 pub(crate) use self::body::read_body;
 use self::connection::Port;
+use self::connection_caps::ConnectionCaps;
 use self::drain::Drain;
-use self::shares::Shares;
+pub(crate) use self::handler::Handler;
+pub(crate) use self::limits::Limits;
 
 /// Looking for new input only between long runs of tasks makes writes go out in bursts, which wake the
 /// other side less often.
 const TASKS_PER_POLL: u32 = 1024;
 
-/// Answers the requests of one port on one worker.
-pub(crate) trait Handler: Send + Sync + 'static {
-    type Body: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send + Unpin + 'static;
-    /// What is worked out once for each connection.
-    type Client: Send + Sync + 'static;
-
-    fn connected(self: &Arc<Self>, peer: IpAddr) -> Self::Client;
-
-    /// Hears of a head that could not be parsed, which has been answered with `status`.
-    fn unreadable(_client: &Self::Client, _status: http::StatusCode) {}
-
-    fn call(
-        client: Arc<Self::Client>,
-        request: Request<Incoming>,
-    ) -> impl Future<Output = Response<Self::Body>> + Send;
-}
-
-/// How much of the server a client can hold, and for how long.
-#[derive(Clone, Copy, clap::Args)]
-#[command(next_help_heading = "Limits")]
-pub(crate) struct Limits {
-    /// How long a request's head may take to arrive
-    #[arg(long, env = "QUOTAGATE_HEAD_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = parse_duration)]
-    head_timeout: Duration,
-    /// How long a connection stays open between requests
-    #[arg(long, env = "QUOTAGATE_IDLE_TIMEOUT", value_name = "TIME", default_value = "75s", value_parser = parse_duration)]
-    idle_timeout: Duration,
-    /// How long a client may pause in sending its body or reading the answer
-    #[arg(long, env = "QUOTAGATE_STALL_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = parse_duration)]
-    pub(crate) stall_timeout: Duration,
-    /// Open connections; more are closed at once [default: 50000, or what the open-files limit allows]
-    #[arg(long, env = "QUOTAGATE_MAX_CONNECTIONS", value_name = "N")]
-    max_connections: Option<NonZeroUsize>,
-    /// Open connections of one address that is not in --trust-proxy [default: a quarter of
-    /// --max-connections, and no cap for loopback]
-    #[arg(long, env = "QUOTAGATE_MAX_CONNECTIONS_PER_ADDRESS", value_name = "N")]
-    max_connections_per_address: Option<NonZeroUsize>,
-}
-
 pub(crate) struct Server {
     workers: Vec<(Handle, JoinHandle<()>)>,
     limits: Limits,
     max_connections: usize,
-    shares: Arc<Shares>,
+    caps: Arc<ConnectionCaps>,
     connections: TaskTracker,
     draining: Arc<Drain>,
     stopping: CancellationToken,
@@ -97,10 +60,9 @@ impl Server {
         let count = workers.map_or_else(std::thread::available_parallelism, |count| Ok(count.into()))?;
         let stopping = CancellationToken::new();
         let worker = |number| {
-            let (runtime, stopping) = (
-                Builder::new_current_thread().event_interval(TASKS_PER_POLL).enable_all().build()?,
-                stopping.clone(),
-            );
+            let runtime =
+                Builder::new_current_thread().event_interval(TASKS_PER_POLL).enable_all().build()?;
+            let stopping = stopping.clone();
             let handle = runtime.handle().clone();
             let thread = std::thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
                 runtime.block_on(stopping.cancelled());
@@ -111,11 +73,13 @@ impl Server {
         let workers =
             (0..count.get()).map(worker).collect::<Result<_, _>>().context("cannot start the workers")?;
         // A proxied connection takes two descriptors.
-        let room = (raise_open_files_limit().saturating_sub(128) / 2).clamp(16, 50_000) as usize;
-        let max_connections = limits.max_connections.map_or(room, NonZeroUsize::get);
-        let shares = Arc::new(Shares::new(limits.max_connections_per_address, max_connections, proxies));
-        let (connections, draining) = Default::default();
-        Ok(Self { workers, limits, max_connections, shares, connections, draining, stopping })
+        let allowed = (raise_open_files_limit().saturating_sub(128) / 2).clamp(16, 50_000) as usize;
+        let max_connections = limits.max_connections.map_or(allowed, NonZeroUsize::get);
+        let caps =
+            Arc::new(ConnectionCaps::new(limits.max_connections_per_address, max_connections, proxies));
+        let connections = TaskTracker::new();
+        let draining = Arc::default();
+        Ok(Self { workers, limits, max_connections, caps, connections, draining, stopping })
     }
 
     /// Serves a port, with a handler for each worker. Returns the address that was bound.
@@ -127,9 +91,10 @@ impl Server {
     ) -> anyhow::Result<SocketAddr> {
         let port = |(worker, _): &(Handle, _)| {
             let _on_worker = worker.enter();
-            let (handler, draining) = (Arc::new(handler()), Arc::clone(&self.draining));
-            let shares = Arc::clone(&self.shares);
-            let port = Port { handler, tls: tls.clone(), limits: self.limits, shares, draining };
+            let handler = Arc::new(handler());
+            let draining = Arc::clone(&self.draining);
+            let caps = Arc::clone(&self.caps);
+            let port = Port { handler, tls: tls.clone(), limits: self.limits, caps, draining };
             (worker.clone(), Arc::new(port))
         };
         let ports: Vec<_> = self.workers.iter().map(port).collect();
@@ -172,7 +137,7 @@ fn listening_socket(address: SocketAddr) -> std::io::Result<TcpListener> {
     socket.listen(4096)
 }
 
-/// Deals connections to the workers in turn.
+/// Hands connections to the workers in turn.
 async fn accept<H: Handler>(
     listener: TcpListener,
     ports: Vec<(Handle, Arc<Port<H>>)>,
@@ -182,13 +147,15 @@ async fn accept<H: Handler>(
     for (position, (worker, port)) in ports.iter().enumerate().cycle() {
         match listener.accept().await {
             Ok(_) if open.len() >= max => {
-                warn_rarely!("turning connections away: {max} are open; see --max-connections")
+                warn_rarely!("rejecting connections: {max} are open; see --max-connections")
             }
             Ok((stream, peer)) if position == 0 => {
                 worker.spawn(Arc::clone(port).serve(stream, peer.ip(), open.token()));
             }
             Ok((stream, peer)) => {
-                let (port, token, stream) = (Arc::clone(port), open.token(), stream.into_std());
+                let port = Arc::clone(port);
+                let token = open.token();
+                let stream = stream.into_std();
                 worker.spawn(async move {
                     if let Ok(stream) = stream.and_then(tokio::net::TcpStream::from_std) {
                         port.serve(stream, peer.ip(), token).await;

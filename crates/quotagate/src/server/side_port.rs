@@ -7,7 +7,7 @@ use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
 use super::connection::Port;
-use super::{Handler, Server, Shares, accept};
+use super::{ConnectionCaps, Handler, Server, accept};
 
 const MAX_CONNECTIONS: usize = 256;
 
@@ -15,9 +15,10 @@ impl Server {
     /// Serves a port on the calling thread until the server drains. It has the server's timeouts, but a
     /// cap of its own on what `open` tracks.
     pub(crate) fn listen_here(&self, listener: TcpListener, handler: impl Handler, open: TaskTracker) {
-        let (handler, draining) = (Arc::new(handler), Arc::clone(&self.draining));
-        let shares = Arc::new(Shares::new(None, MAX_CONNECTIONS, self.shares.proxies.clone()));
-        let port = Arc::new(Port { handler, tls: None, limits: self.limits, shares, draining });
+        let handler = Arc::new(handler);
+        let draining = Arc::clone(&self.draining);
+        let caps = Arc::new(ConnectionCaps::new(None, MAX_CONNECTIONS, self.caps.proxies.clone()));
+        let port = Arc::new(Port { handler, tls: None, limits: self.limits, caps, draining });
         let accepting = accept(listener, vec![(Handle::current(), port)], open, MAX_CONNECTIONS);
         tokio::spawn(self.draining.token.clone().run_until_cancelled_owned(accepting));
     }

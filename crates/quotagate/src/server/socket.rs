@@ -1,4 +1,4 @@
-//! A client's socket, which reports its traffic and closes without losing the last answer.
+//! A client's socket, which reports its traffic and closes without losing the last response.
 
 use std::io;
 use std::pin::Pin;
@@ -91,7 +91,7 @@ impl AsyncWrite for Socket {
     }
 
     /// HTTP/2 asks this before its first write to choose which bodies it copies into one write with
-    /// other answers: up to 1 KiB if not, and else only up to 256 bytes.
+    /// other responses: up to 1 KiB if not, and else only up to 256 bytes.
     fn is_write_vectored(&self) -> bool {
         self.has_written && self.stream.is_write_vectored()
     }

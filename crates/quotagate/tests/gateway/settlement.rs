@@ -147,3 +147,21 @@ async fn a_failed_call_frees_its_slot() {
     gateway.get("/slow").held().await.assert_status(504);
     until("the slot to be free", async || gateway.get("/").await.status == 200).await;
 }
+
+#[tokio::test]
+async fn the_limit_headers_of_a_response_include_its_own_cost() {
+    let policy = budget("tokens", 1000, &format!("{TOKENS}\nalgorithm = \"bucket\""));
+    let (gateway, _upstream) = serve(&policy).await;
+    assert!(gateway.get("/").answered_with("x-tokens", "600").await.remaining("tokens") < 410);
+    let overdrawn = gateway.get("/").answered_with("x-tokens", "1200").await;
+    assert_eq!(overdrawn.assert_status(200).remaining("tokens"), 0);
+    // The debt of 800 tokens takes 2,880 seconds to pay off.
+    assert!(overdrawn.parameter("ratelimit", "tokens", "t") > 2800);
+}
+
+#[tokio::test]
+async fn the_limit_headers_of_a_response_include_its_own_refund() {
+    let (gateway, _upstream) = serve(&budget("sign-in", 3, FAILURES)).await;
+    assert_eq!(gateway.post("/").answered(401).await.remaining("sign-in"), 2);
+    assert_eq!(gateway.post("/").await.remaining("sign-in"), 2);
+}

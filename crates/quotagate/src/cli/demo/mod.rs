@@ -23,7 +23,7 @@ use tokio::net::TcpListener;
 use self::traffic::Traffic;
 use crate::gateway::{Deployment, Gateway, Storage};
 use crate::pages::Grant;
-use crate::proxy::{Upstream, UpstreamUrl};
+use crate::upstream::{Upstream, UpstreamUrl};
 
 const POLICY: &str = include_str!("policy.toml");
 const LINKS_LAST: SignedDuration = SignedDuration::from_hours(24);

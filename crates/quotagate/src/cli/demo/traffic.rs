@@ -10,7 +10,7 @@ use http::Request;
 use http_body_util::Full;
 use jiff::Timestamp;
 use quotagate_db::{Directory, KeyCaps, NewKey, UserUpdate};
-use quotagate_tower::Gate;
+use quotagate_tower::{Gate, GateBody};
 
 const TICK: Duration = Duration::from_millis(250);
 
@@ -68,7 +68,7 @@ impl Traffic {
     /// It goes through the gate and no socket, so it can come from an address that is kept for examples.
     async fn search(&self, caller: usize) {
         let request = Request::get("/api/search").header("x-api-key", &self.secrets[caller]);
-        let Ok(request) = request.body(Full::<Bytes>::default()) else { return };
+        let Ok(request) = request.body(GateBody::new(Full::<Bytes>::default())) else { return };
         let address = Ipv4Addr::new(192, 0, 2, 10 + caller as u8).into();
         self.gate.handle(request, address, |request, _| async { Ok(super::answer(request).await) }).await;
     }

@@ -70,7 +70,7 @@ pub(super) fn describe(call: &RateLimitRequest) -> Result<Vec<Described<'_>>, Bo
             return Err(at("entries", &format!("must number 1 to {MAX_ENTRIES}")));
         }
         if descriptor.limit.is_some() {
-            return Err(at("limit", "cannot be set here: figures come from the policy"));
+            return Err(at("limit", "cannot be set here: limits come from the policy"));
         }
         let hits = descriptor.hits_addend.unwrap_or(call.hits_addend.max(1).into());
         let fits = |known: &Described| {
@@ -131,7 +131,7 @@ impl<'a> Described<'a> {
                 profile.check().map_err(|_| "is a `user` that is too long, padded, or not plain text")?;
                 self.known = Some(Arc::new(profile));
             }
-            // Any other entry is a header field, if it can be one.
+            // Any other entry is a header, if it can be one.
             _ => {
                 if let (Ok(name), Ok(value)) =
                     (HeaderName::from_bytes(key), HeaderValue::from_maybe_shared(value.clone()))

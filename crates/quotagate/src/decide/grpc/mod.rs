@@ -1,4 +1,4 @@
-//! Unary gRPC calls, answered directly on HTTP/2: Envoy's rate limit service, and the health check.
+//! Unary gRPC calls, served directly on HTTP/2: Envoy's rate limit service, and the health check.
 
 mod descriptors;
 mod incomplete;
@@ -7,18 +7,18 @@ mod rate_limit;
 
 use bytes::{Buf, Bytes};
 use http::header::CONTENT_TYPE;
-use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, Version};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use hyper::body::Incoming;
 use prost::Message;
 use quotagate_core::Problem;
 use quotagate_limiter::warn_rarely;
+use quotagate_tower::grpc;
 
 use self::messages::{HealthCheckRequest, HealthCheckResponse, SERVING};
 use super::reply::Reply;
-use super::{Asker, MAX_BODY};
+use super::{Client, MAX_BODY};
 use crate::server::read_body;
 
-pub(super) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const GRPC: &str = "application/grpc";
 const SERVICE: &str = "envoy.service.ratelimit.v3.RateLimitService";
 const SHOULD_RATE_LIMIT: &str = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
@@ -32,13 +32,10 @@ pub(super) fn is_call(request: &Request<Incoming>) -> bool {
     request.version() == Version::HTTP_2
         && request.method() == Method::POST
         && !request.uri().path().starts_with("/v1/")
-        && request
-            .headers()
-            .get(CONTENT_TYPE)
-            .is_some_and(|kind| kind.as_bytes().starts_with(GRPC.as_bytes()))
+        && grpc::is_native(request.headers())
 }
 
-impl Asker {
+impl Client {
     #[inline]
     pub(super) async fn grpc(&self, request: Request<Incoming>) -> Response<Reply> {
         let is_health_check = request.uri().path() == HEALTH_CHECK;
@@ -48,7 +45,7 @@ impl Asker {
             _ => Err(unimplemented("The methods here are ShouldRateLimit and the health service's Check.")),
         };
         let body = request.into_body();
-        let answer = async {
+        let response = async {
             allowed?;
             let body = read_body(body, MAX_BODY, self.port.body_timeout).await?;
             // Boxed, because a stream's task is copied several times as it is spawned.
@@ -58,7 +55,7 @@ impl Asker {
                 Box::pin(self.should_rate_limit(decode(body)?)).await
             }
         };
-        let mut response = match answer.await {
+        let mut response = match response.await {
             Ok(message) => Response::new(Reply::message(framed(message))),
             Err(problem) => self.grpc_failure(*problem),
         };
@@ -68,20 +65,16 @@ impl Asker {
 
     #[cold]
     fn grpc_failure(&self, problem: Problem) -> Response<Reply> {
-        let code = match problem.status {
-            StatusCode::REQUEST_TIMEOUT => 4,  // DEADLINE_EXCEEDED
-            StatusCode::NOT_FOUND => 5,        // NOT_FOUND
-            StatusCode::NOT_IMPLEMENTED => 12, // UNIMPLEMENTED
-            StatusCode::UNAUTHORIZED => 16,    // UNAUTHENTICATED
-            _ => 3,                            // INVALID_ARGUMENT
+        // An oversized call is the caller's mistake, and must not look like a spent budget.
+        let status = if problem.status == StatusCode::PAYLOAD_TOO_LARGE {
+            StatusCode::BAD_REQUEST
+        } else {
+            problem.status
         };
         // Envoy shows no one the message, and by default lets the request through.
         warn_rarely!(peer = %self.peer, "a gRPC call failed: {}", problem.detail);
         let mut response = Response::<Reply>::default();
-        response.headers_mut().insert(STATUS, HeaderValue::from(code));
-        if let Ok(detail) = HeaderValue::from_str(&problem.detail) {
-            response.headers_mut().insert("grpc-message", detail);
-        }
+        grpc::write_error(status, &problem.detail, response.headers_mut());
         self.fail(SHOULD_RATE_LIMIT, problem);
         response
     }
@@ -102,7 +95,7 @@ fn decode<M: Message + Default>(mut body: Bytes) -> Result<M, Box<Problem>> {
     }
 }
 
-/// An encoded message, after room for its prefix. More fields may be appended.
+/// An encoded message, after space for its prefix. More fields may be appended.
 #[inline]
 fn encode(message: &impl Message) -> Vec<u8> {
     let mut out = Vec::with_capacity(768);

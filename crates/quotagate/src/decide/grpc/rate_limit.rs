@@ -3,7 +3,7 @@
 use http::header::COOKIE;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use quotagate_core::{Action, Facts, Policy, Problem, Question, SECOND, Verdict};
-use quotagate_tower::{Ruling, Visit};
+use quotagate_tower::{Admission, DescribedRequest};
 
 use super::descriptors::{Described, describe, normalize};
 use super::incomplete::can_authorize;
@@ -13,10 +13,10 @@ use super::messages::{
 };
 use super::{SHOULD_RATE_LIMIT, encode};
 use crate::decide::{
-    Asker, introduce_and_list_removed, introduction, invalid, unchecked, wait_for_slots_to_lapse,
+    Client, gateway_headers, invalid, prepare_upstream_headers, show_slots_held_for_window, unchecked,
 };
 
-/// The protocol has one way to refuse. This field lets Envoy's config turn the 429 into the real status.
+/// The protocol has one way to refuse. This header lets Envoy's config turn the 429 into the real status.
 const REAL_STATUS: &str = "quotagate-status";
 /// Nor can it remove or replace a request's header. These let Envoy's config keep credentials from the API.
 const REMOVE: &str = "quotagate-remove";
@@ -24,12 +24,12 @@ const KEPT_COOKIES: &str = "quotagate-cookie";
 
 /// One described request on its way through the gate.
 struct Case<'g> {
-    visit: Visit<'g>,
+    context: DescribedRequest<'g>,
     budget: Option<u32>,
-    ruling: Option<Ruling>,
+    admission: Option<Admission>,
 }
 
-impl Asker {
+impl Client {
     /// Gives the encoded response.
     #[inline]
     pub(super) async fn should_rate_limit(
@@ -55,12 +55,12 @@ impl Asker {
             if refusal.is_some() && question.action == Action::Charge {
                 question.action = Action::Peek;
             }
-            let Facts { address, wall, .. } = case.visit.facts();
+            let Facts { address, wall, .. } = case.context.arrival_info();
             let facts = Facts { address, wall, ..described.facts() };
-            let mut ruling = case.visit.ask(&facts, described.known.clone(), &question).await;
-            wait_for_slots_to_lapse(case.visit.policy(), &mut ruling.decision.plan);
-            refusal = refusal.or_else(|| Some((position, case.visit.refusal(&ruling)?)));
-            case.ruling = Some(ruling);
+            let mut admission = case.context.decide(&facts, described.known.clone(), &question).await;
+            show_slots_held_for_window(case.context.policy(), &mut admission.decision.plan);
+            refusal = refusal.or_else(|| Some((position, case.context.refusal(&admission)?)));
+            case.admission = Some(admission);
         }
         if let Some((refused, _)) = refusal.as_ref().filter(|_| !is_alone) {
             Box::pin(undo(&mut cases[..*refused], &described)).await;
@@ -72,22 +72,25 @@ impl Asker {
                 cases.iter().zip(&described).find(|(_, described)| described.members >> position & 1 == 1);
             response.statuses.extend(own.and_then(|(case, _)| case.status()));
         }
-        let (mut for_client, mut for_upstream) = (HeaderMap::new(), HeaderMap::new());
+        let mut for_client = HeaderMap::new();
+        let mut for_upstream = HeaderMap::new();
         let mut status = StatusCode::OK;
-        if let Some((refused, answer)) = refusal {
-            let (head, body) = answer.into_parts();
-            (response.overall_code, response.raw_body) = (OVER_LIMIT, body);
-            (status, for_client) = (head.status, head.headers);
+        if let Some((refused, refusal)) = refusal {
+            let (head, body) = refusal.into_parts();
+            response.overall_code = OVER_LIMIT;
+            response.raw_body = body;
+            status = head.status;
+            for_client = head.headers;
             cases[refused].write_headers(true, &mut for_client);
             if status != StatusCode::TOO_MANY_REQUESTS {
                 for_client.insert(REAL_STATUS, status.as_u16().into());
             }
-        } else if let (Some(Case { visit, ruling: Some(ruling), .. }), Some(described)) =
+        } else if let (Some(Case { context, admission: Some(admission), .. }), Some(described)) =
             (cases.first(), described.first_mut())
         {
             for_upstream = std::mem::take(&mut described.headers);
             let cookies_before = cookie_length(&for_upstream);
-            if let Some(names) = introduce_and_list_removed(visit, ruling, &mut for_upstream) {
+            if let Some(names) = prepare_upstream_headers(context, admission, &mut for_upstream) {
                 for_upstream.insert(REMOVE, names);
             }
             if cookie_length(&for_upstream) != cookies_before
@@ -97,7 +100,7 @@ impl Asker {
             }
             cases.iter_mut().rev().for_each(|case| case.write_headers(false, &mut for_client));
         }
-        cases.into_iter().for_each(|case| case.visit.finish(status));
+        cases.into_iter().for_each(|case| case.context.finish(status));
 
         Ok(encode_with_headers(&response, &for_client, &for_upstream))
     }
@@ -121,13 +124,13 @@ impl Asker {
             let field = || format!("descriptors[{}].budget", described.members.trailing_zeros());
             named.transpose().map_err(|fault| invalid(&field(), fault))
         };
-        // A visit leaves a record, so none begins until all the names are known to be good.
+        // A context leaves a record, so none begins until all the names are known to be good.
         for described in all.iter().filter(|described| described.budget.is_some()) {
             find(&self.port.gate.limiter().policy(), described)?;
         }
         let open = |described: &Described| {
-            let visit = self.port.gate.arrive_described(self.peer, described.address, &described.headers);
-            Ok(Case { budget: find(visit.policy(), described)?, visit, ruling: None })
+            let context = self.port.gate.describe(self.peer, described.address, &described.headers);
+            Ok(Case { budget: find(context.policy(), described)?, context, admission: None })
         };
         all.iter().map(open).collect()
     }
@@ -142,7 +145,7 @@ fn encode_with_headers(
     for (name, value) in for_client {
         write_header(HeadersToAdd::Response, name.as_ref(), value.as_bytes(), &mut out);
     }
-    for (name, value) in introduction(for_upstream) {
+    for (name, value) in gateway_headers(for_upstream) {
         write_header(HeadersToAdd::Request, name.as_ref(), value.as_bytes(), &mut out);
     }
     out
@@ -157,35 +160,35 @@ async fn undo(cases: &mut [Case<'_>], described: &[Described<'_>]) {
     let charges =
         cases.iter_mut().zip(described).filter(|(_, asked)| asked.question().action == Action::Charge);
     for (case, _) in charges {
-        if let Some(ruling) = &mut case.ruling {
-            ruling.decision.undo(case.visit.policy()).await;
+        if let Some(admission) = &mut case.admission {
+            admission.decision.undo(case.context.policy()).await;
         }
     }
 }
 
 impl Case<'_> {
     fn write_headers(&mut self, is_refusal: bool, headers: &mut HeaderMap) {
-        if let Some(ruling) = &self.ruling {
-            self.visit.write_headers(ruling, is_refusal, headers);
+        if let Some(admission) = &self.admission {
+            self.context.write_response_headers(admission, is_refusal, headers);
         }
     }
 
-    /// The figures of the budget that refuses, or else of the one with the least left.
+    /// The limits of the budget that refuses, or else of the one with the least left.
     fn status(&self) -> Option<DescriptorStatus> {
-        let ruling = self.ruling.as_ref()?;
-        let plan = &ruling.decision.plan;
+        let admission = self.admission.as_ref()?;
+        let plan = &admission.decision.plan;
         let claim = match plan.verdict() {
             Verdict::Pass => {
                 plan.claims.iter().filter(|claim| claim.can_refuse()).min_by_key(|claim| claim.remaining())
             }
             _ => plan.blamed(),
         };
-        let code = if ruling.passes() { OK } else { OVER_LIMIT };
+        let code = if admission.passes() { OK } else { OVER_LIMIT };
         let Some(claim) = claim else {
             return Some(DescriptorStatus { code, ..DescriptorStatus::default() });
         };
-        let (budget, narrow) =
-            (self.visit.policy().budget_of(claim), |n: u64| n.try_into().unwrap_or(u32::MAX));
+        let budget = self.context.policy().budget_of(claim);
+        let narrow = |n: u64| n.try_into().unwrap_or(u32::MAX);
         Some(DescriptorStatus {
             code,
             current_limit: Some(RateLimit {

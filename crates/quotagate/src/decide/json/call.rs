@@ -34,7 +34,7 @@ pub(super) enum Verb {
     Late,
     /// Gives back everything that `receipt` stands for.
     Refund,
-    /// Ends the request of `receipt` as an answer with `status` and `headers` would.
+    /// Ends the request of `receipt` as a response with `status` and `headers` would.
     Settle,
 }
 
@@ -51,14 +51,14 @@ pub(super) struct Call {
     pub(super) path: Option<String>,
     /// The request's host.
     pub(super) host: Option<String>,
-    /// The request's header fields. For `settle`, the answer's.
+    /// The request's headers. For `settle`, the response's.
     headers: Option<BTreeMap<String, String>>,
     /// The client's IP address.
     #[schema(value_type = Option<String>)]
     pub(super) address: Option<IpAddr>,
     /// An API key or a token of the caller, to be checked.
     credential: Option<String>,
-    /// A user whom the application has signed in itself.
+    /// A user whom the application has authenticated itself.
     user: Option<String>,
     /// The id of that user's token or session, never its secret.
     key: Option<String>,
@@ -76,16 +76,16 @@ pub(super) struct Call {
     pub(super) cost: Option<u64>,
     /// Asks for a receipt even if no budget waits for the request's end.
     refundable: Option<bool>,
-    /// For `refund` and `settle`: the receipt of an earlier answer.
+    /// For `refund` and `settle`: the receipt of an earlier response.
     receipt: Option<String>,
-    /// For `settle`: the status of the application's answer.
+    /// For `settle`: the status of the application's response.
     status: Option<u16>,
 }
 
 impl Call {
     /// The receipt, and the status to settle it by unless it is refunded.
     pub(super) fn settlement(self) -> Checked<(String, Option<(StatusCode, HeaderMap)>)> {
-        let fields = self.fields()?;
+        let headers = self.header_map()?;
         let is_refund = self.action == Some(Verb::Refund);
         let strays = [
             ("cost", self.cost.is_some()),
@@ -103,7 +103,7 @@ impl Call {
             ("item", self.item.is_some()),
             ("refundable", self.refundable.is_some()),
             ("status", is_refund && self.status.is_some()),
-            ("headers", is_refund && !fields.is_empty()),
+            ("headers", is_refund && !headers.is_empty()),
         ];
         if let Some((field, _)) = strays.into_iter().find(|&(_, is_given)| is_given) {
             let fault = match is_refund {
@@ -115,7 +115,7 @@ impl Call {
         let receipt = self.receipt.ok_or_else(|| invalid("receipt", "is required"))?;
         match self.status.and_then(|status| StatusCode::from_u16(status).ok()) {
             _ if is_refund => Ok((receipt, None)),
-            Some(status) if status.as_u16() < 600 => Ok((receipt, Some((status, fields)))),
+            Some(status) if status.as_u16() < 600 => Ok((receipt, Some((status, headers)))),
             _ => Err(invalid("status", "is required, from 100 to 599")),
         }
     }
@@ -128,7 +128,8 @@ impl Call {
             Verb::Late => Action::Late,
             _ => Action::Charge,
         };
-        let (path, budgets) = (self.path.as_deref(), self.budgets.as_deref().unwrap_or_default());
+        let path = self.path.as_deref();
+        let budgets = self.budgets.as_deref().unwrap_or_default();
         let faults = [
             ("action", "must be `refund` or `settle` with a `receipt`", self.receipt.is_some()),
             ("status", "is only for the action `settle`", self.status.is_some()),
@@ -168,28 +169,28 @@ impl Call {
         })
     }
 
-    /// The header fields, with the credential among them.
-    pub(super) fn fields(&self) -> Checked<HeaderMap> {
+    /// The headers, with the credential among them.
+    pub(super) fn header_map(&self) -> Checked<HeaderMap> {
         if self.headers.as_ref().is_some_and(|headers| headers.len() > MAX_HEADERS) {
             return Err(invalid("headers", "must number 100 at most"));
         }
-        let mut fields = HeaderMap::new();
+        let mut headers = HeaderMap::new();
         for (name, value) in self.headers.iter().flatten() {
             let name = HeaderName::try_from(name)
-                .map_err(|_| invalid("headers", "has a name that is no field's"))?;
+                .map_err(|_| invalid("headers", "has a name that is not a valid header name"))?;
             let unfit = |_| invalid(&format!("headers.{name}"), "has a control character");
-            fields.append(&name, HeaderValue::try_from(value).map_err(unfit)?);
+            headers.append(&name, HeaderValue::try_from(value).map_err(unfit)?);
         }
         if let Some(credential) = self.credential.as_deref().map(str::trim).filter(|text| !text.is_empty()) {
             let scheme = if credential.contains(' ') { "" } else { "Bearer " };
             let value = HeaderValue::try_from([scheme, credential].concat());
-            fields
+            headers
                 .append(AUTHORIZATION, value.map_err(|_| invalid("credential", "has a control character"))?);
         }
-        Ok(fields)
+        Ok(headers)
     }
 
-    /// The caller whom the application has signed in, if any.
+    /// The caller whom the application has authenticated, if any.
     pub(super) fn take_profile(&mut self) -> Checked<Option<Arc<Profile>>> {
         let profile = Profile {
             user: self.user.clone().unwrap_or_default(),

@@ -10,20 +10,20 @@ use http::header::{ALLOW, CONTENT_TYPE, ORIGIN};
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use quotagate_core::{Action, Caller as _, Claim, Facts, Problem, Question, SECOND, Verdict};
-use quotagate_tower::Visit;
+use quotagate_tower::{DescribedRequest, grpc};
 use serde::Serialize;
 use utoipa::{OpenApi, ToSchema};
 
 use self::call::{Call, Verb};
 use self::receipts::Open;
 pub(super) use self::receipts::Receipts;
-use super::{Asker, MAX_BODY, invalid};
+use super::{Client, MAX_BODY, invalid};
 use crate::admin::parse_json;
 use crate::server::read_body;
 
 pub(super) const PATH: &str = "/v1/decide";
 
-type Answer = Result<Response<Bytes>, Box<Problem>>;
+type Outcome = Result<Response<Bytes>, Box<Problem>>;
 
 /// This call's part of the OpenAPI document.
 #[derive(OpenApi)]
@@ -35,11 +35,11 @@ pub(crate) struct Document;
 struct Decided<'a> {
     /// Whether the request may go on. After `refund` or `settle`, always true.
     allowed: bool,
-    /// 200, or the status to answer the client with.
+    /// 200, or the status to send to the client.
     status: u16,
     /// The id of the audit record.
     request_id: &'a str,
-    /// Who has signed in.
+    /// The authenticated user.
     #[serde(skip_serializing_if = "Option::is_none")]
     user: Option<&'a str>,
     /// If a `cost` was given, the units of it that were charged.
@@ -52,10 +52,10 @@ struct Decided<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     retry_after: Option<u64>,
     /// How each budget that took part stands now, by name.
-    budgets: BTreeMap<&'a str, Figures>,
-    /// The fields to add to the answer to the client.
+    budgets: BTreeMap<&'a str, BudgetState>,
+    /// The headers to add to the response to the client.
     headers: BTreeMap<&'a str, &'a str>,
-    /// On a refusal, the body of that answer.
+    /// On a refusal, the body of that response.
     #[serde(skip_serializing_if = "Option::is_none")]
     body: Option<&'a str>,
     /// Good for one `refund` or `settle`, on this node, within an hour.
@@ -65,49 +65,55 @@ struct Decided<'a> {
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = DecideFigures)]
-struct Figures {
+struct BudgetState {
     limit: u64,
     remaining: u64,
     /// The time until more units arrive.
     reset_seconds: u64,
 }
 
-impl Asker {
+impl Client {
     pub(super) async fn json(&self, request: Request<Incoming>) -> Response<Bytes> {
         decide(self, request).await.unwrap_or_else(|problem| self.fail(PATH, *problem))
     }
 
-    async fn judge(&self, mut call: Call, size: usize) -> Answer {
+    async fn decide(&self, mut call: Call, size: usize) -> Outcome {
         let known = call.take_profile()?;
-        let (question, fields) = (call.question()?, call.fields()?);
-        let mut visit = self.port.gate.arrive_described(self.peer, call.address, &fields);
-        let budgets = match named_budgets(&visit, &call, &question) {
+        let question = call.question()?;
+        let headers = call.header_map()?;
+        let mut context = self.port.gate.describe(self.peer, call.address, &headers);
+        let budgets = match named_budgets(&context, &call, &question) {
             Ok(budgets) => budgets,
             Err(problem) => {
-                visit.note("POST", PATH, None);
-                return Ok(visit.fail(*problem));
+                context.note_uncounted("POST", PATH, None);
+                return Ok(context.fail(*problem));
             }
         };
         let question = Question { budgets: &budgets, ..question };
-        let Facts { address, wall, .. } = visit.facts();
+        let Facts { address, wall, .. } = context.arrival_info();
         let request = Facts::new(
             call.method.as_deref().unwrap_or("POST"),
             call.path.as_deref().unwrap_or(PATH),
             address,
         );
-        let facts =
-            Facts { host: call.host.as_deref().unwrap_or_default(), headers: Some(&fields), wall, ..request };
-        let mut ruling = visit.ask(&facts, known, &question).await;
+        let facts = Facts {
+            host: call.host.as_deref().unwrap_or_default(),
+            headers: Some(&headers),
+            wall,
+            ..request
+        };
+        let mut admission = context.decide(&facts, known, &question).await;
 
-        let (mut for_client, body) = visit.refusal(&ruling).unwrap_or_default().into_parts();
-        let allowed = ruling.passes();
-        visit.write_headers(&ruling, !allowed, &mut for_client.headers);
-        let receipt = ruling.decision.receipt.take().map(|receipt| {
-            let open = Open { receipt, caller: visit.caller().cloned(), address };
-            self.port.receipts.issue(open, size, ruling.decision.now.steady)
+        let (mut for_client, body) = context.refusal(&admission).unwrap_or_default().into_parts();
+        let allowed = admission.passes();
+        context.write_response_headers(&admission, !allowed, &mut for_client.headers);
+        let receipt = admission.decision.receipt.take().map(|receipt| {
+            let open = Open { receipt, caller: context.caller().cloned(), address };
+            self.port.receipts.issue(open, size, admission.decision.now.steady)
         });
 
-        let (policy, plan) = (visit.policy(), &ruling.decision.plan);
+        let policy = context.policy();
+        let plan = &admission.decision.plan;
         let priced = plan.claims.iter().filter(|claim| question.prices(policy, claim) && claim.granted > 0);
         let granted = |cost| match allowed && question.action != Action::Peek {
             true => priced.map(|claim| claim.granted).min().unwrap_or(cost),
@@ -116,8 +122,8 @@ impl Asker {
         let mut decided = Decided {
             allowed,
             status: for_client.status.as_u16(),
-            request_id: visit.request_id(),
-            user: visit.caller().map(|caller| caller.user()),
+            request_id: context.request_id(),
+            user: context.caller().map(|caller| caller.user()),
             granted: call.cost.map(granted),
             budget: plan.blamed().map(|claim| policy.budget_of(claim).name.as_str()),
             headers: texts(&for_client.headers),
@@ -130,15 +136,15 @@ impl Asker {
         }
         let by_budget = plan.claims_by_budget();
         for claim in by_budget.filter_map(|same| same.iter().min_by_key(|claim| claim.remaining())) {
-            decided.budgets.insert(&policy.budget_of(claim).name, Figures::of(claim));
+            decided.budgets.insert(&policy.budget_of(claim).name, BudgetState::of(claim));
         }
-        let response = answer(&decided);
-        visit.finish(for_client.status);
+        let response = json_response(&decided);
+        context.finish(for_client.status);
         Ok(response)
     }
 
-    async fn settle(&self, call: Call) -> Answer {
-        let (text, answered) = call.settlement()?;
+    async fn settle(&self, call: Call) -> Outcome {
+        let (text, ending) = call.settlement()?;
         let Some(Open { mut receipt, caller, address }) =
             self.port.receipts.redeem(&text, self.port.gate.limiter().now().steady)
         else {
@@ -148,22 +154,25 @@ impl Asker {
                 .with("field", "receipt")
                 .into());
         };
-        let mut visit = self.port.gate.arrive_described(self.peer, address, &HeaderMap::new());
-        visit.note("POST", PATH, caller);
-        visit.note_action(if answered.is_some() { "settle" } else { "refund" });
-        match answered {
-            Some((status, fields)) => receipt.answered(status, &fields),
+        let mut context = self.port.gate.describe(self.peer, address, &HeaderMap::new());
+        context.note_uncounted("POST", PATH, caller);
+        context.note_action(if ending.is_some() { "settle" } else { "refund" });
+        match ending {
+            Some((status, headers)) => {
+                let in_grpc = grpc::status_in(&headers).filter(|_| status == StatusCode::OK);
+                receipt.answered(in_grpc.unwrap_or(status), &headers);
+            }
             None => receipt.refund(),
         }
         receipt.free_slots();
         receipt.settled().await;
-        let response = answer(&Decided {
+        let response = json_response(&Decided {
             allowed: true,
             status: 200,
-            request_id: visit.request_id(),
+            request_id: context.request_id(),
             ..Decided::default()
         });
-        visit.finish(StatusCode::OK);
+        context.finish(StatusCode::OK);
         Ok(response)
     }
 }
@@ -173,8 +182,8 @@ impl Asker {
 /// This call is served on the decision port (`--decide-listen`), and its token is `--decide-token`.
 #[utoipa::path(post, path = "/v1/decide", tag = "decisions", request_body = Call,
     responses((status = 200, description = "The decision, whether it allows or refuses", body = Decided)))]
-async fn decide(asker: &Asker, request: Request<Incoming>) -> Answer {
-    asker.check_token(request.headers(), true)?;
+async fn decide(client: &Client, request: Request<Incoming>) -> Outcome {
+    client.check_token(request.headers(), true)?;
     if request.method() != Method::POST {
         let problem = Problem::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "Use POST.");
         return Err(problem.with_header(ALLOW, HeaderValue::from_static("POST")).into());
@@ -186,17 +195,21 @@ async fn decide(asker: &Asker, request: Request<Incoming>) -> Answer {
     if request.uri().query().is_some_and(|query| !query.is_empty()) {
         return Err(Problem::bad_request("This call takes no query; everything goes in the body.").into());
     }
-    let body = read_body(request.into_body(), MAX_BODY, asker.port.body_timeout).await?;
+    let body = read_body(request.into_body(), MAX_BODY, client.port.body_timeout).await?;
     let call: Call = parse_json(&body)?;
     match call.action {
-        Some(Verb::Refund | Verb::Settle) => asker.settle(call).await,
-        _ => asker.judge(call, body.len()).await,
+        Some(Verb::Refund | Verb::Settle) => client.settle(call).await,
+        _ => client.decide(call, body.len()).await,
     }
 }
 
-fn named_budgets(visit: &Visit, call: &Call, question: &Question) -> Result<Vec<u32>, Box<Problem>> {
+fn named_budgets(
+    context: &DescribedRequest,
+    call: &Call,
+    question: &Question,
+) -> Result<Vec<u32>, Box<Problem>> {
     let find = |(index, name): (usize, &String)| {
-        visit
+        context
             .policy()
             .named_budget(name, question)
             .map_err(|fault| invalid(&format!("budgets[{index}]"), fault))
@@ -204,7 +217,7 @@ fn named_budgets(visit: &Visit, call: &Call, question: &Question) -> Result<Vec<
     call.budgets.iter().flatten().enumerate().map(find).collect()
 }
 
-impl Figures {
+impl BudgetState {
     fn of(claim: &Claim) -> Self {
         let reset_seconds = claim.reset.unsigned_abs().div_ceil(SECOND.unsigned_abs());
         Self { limit: claim.limit, remaining: claim.remaining(), reset_seconds }
@@ -215,7 +228,7 @@ fn texts(headers: &HeaderMap) -> BTreeMap<&str, &str> {
     headers.iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?))).collect()
 }
 
-pub(super) fn answer(value: &impl Serialize) -> Response<Bytes> {
+pub(super) fn json_response(value: &impl Serialize) -> Response<Bytes> {
     let mut text = Vec::with_capacity(768);
     // Text, numbers and maps by text always serialize.
     let _ = serde_json::to_writer(&mut text, value);

@@ -68,8 +68,8 @@ impl<T> Ledger<T> {
 
     pub(super) fn redeem(&self, text: &str, now: Micros) -> Option<T> {
         let (serial, secret) = text.split_once('.')?;
-        let (serial, secret) =
-            (u64::from_str_radix(serial, 16).ok()?, u128::from_str_radix(secret, 16).ok()?);
+        let serial = u64::from_str_radix(serial, 16).ok()?;
+        let secret = u128::from_str_radix(secret, 16).ok()?;
         let kept = &mut *self.0.lock();
         let is_genuine = kept.by_serial.get(&serial)?.secret.to_le_bytes().ct_eq(&secret.to_le_bytes());
         let entry = bool::from(is_genuine).then(|| kept.by_serial.remove(&serial))??;

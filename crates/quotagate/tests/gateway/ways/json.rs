@@ -94,6 +94,17 @@ async fn settling_gives_back_successes_frees_slots_and_charges_the_answers_cost(
 }
 
 #[tokio::test]
+async fn settling_goes_by_a_grpc_status_among_the_headers() {
+    let gateway = deciding(&budget("failures", 5, "count = \"failures\"")).await;
+    for (code, left) in [("0", 5), ("16", 4)] {
+        let mut decided = gateway.decide(json!({ "method": "POST", "path": "/", "user": "ada" })).await;
+        let settle = json!({ "action": "settle", "status": 200, "headers": { "grpc-status": code } });
+        redeem(&gateway, &decided["receipt"].take(), settle).await.assert_status(200);
+        assert_eq!(gateway.left("ada", "failures").await, left);
+    }
+}
+
+#[tokio::test]
 async fn the_cost_is_for_the_named_budgets_and_the_caller_brings_their_figures() {
     let policy =
         budget("requests", 5, "per = \"org\"\nroles = { pro = 50 }") + &budget("tokens", 100, "match = []");

@@ -1,0 +1,109 @@
+//! What the application says of a caller.
+
+use quotagate_core::FactNames;
+use quotagate_limiter::warn_rarely;
+use serde_json::Value;
+
+use super::credentials::KEY_PREFIX;
+
+const MAX_TEXT: usize = 255;
+/// A longer list would not fit the header buffers of common servers.
+const MAX_LIST_BYTES: usize = 4096;
+
+/// A caller whom the application has authenticated.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Profile {
+    /// The user's id.
+    pub user: String,
+    /// The id of their token or session, never its secret.
+    pub key: Option<String>,
+    /// Their organisation.
+    pub org: Option<String>,
+    /// Their roles.
+    pub roles: Vec<String>,
+    /// The credential's scopes.
+    pub scopes: Vec<String>,
+    /// The item that the credential is tied to.
+    pub item: Option<String>,
+    /// The credential's own limit, for budgets with `key_default`.
+    pub limit: Option<u64>,
+}
+
+impl Profile {
+    /// Names the first field that could not reach an upstream's header or a record just as it is.
+    pub fn check(&self) -> Result<(), &'static str> {
+        let is_fit = |text: &String| is_plain(text) && !text.starts_with(KEY_PREFIX);
+        let is_list = |entries: &[String], separators: &[char]| {
+            is_short(entries) && entries.iter().all(|entry| is_fit(entry) && !entry.contains(separators))
+        };
+        let fields = [
+            ("user", is_fit(&self.user)),
+            ("key", self.key.iter().all(is_fit)),
+            ("org", self.org.iter().all(is_fit)),
+            ("roles", is_list(&self.roles, &[','])),
+            ("scopes", is_list(&self.scopes, &[',', ' '])),
+            ("item", self.item.iter().all(is_fit)),
+        ];
+        fields.into_iter().try_for_each(|(name, is_fit)| if is_fit { Ok(()) } else { Err(name) })
+    }
+
+    /// Reads the values that `stated` finds by name. One that is there but unreadable authenticates no one,
+    /// because ignoring an item or a limit would lift that restriction.
+    pub(crate) fn read<N>(names: &FactNames<N>, stated: impl Fn(&N) -> Option<Value>) -> Option<Self> {
+        let find =
+            |names: &[N]| names.iter().filter_map(&stated).find(|value| !value.is_null() && value != "");
+        let id = |fact, names| find(names).map(|value| text(&value).ok_or(fact)).transpose();
+        let limit = |value| {
+            text(&value).and_then(|text| text.parse().ok()).filter(|n| (1..10_u64.pow(15)).contains(n))
+        };
+        let profile = || {
+            Ok(Self {
+                user: id("user", &names.user)?.ok_or("user")?,
+                key: id("key", &names.key)?,
+                org: id("org", &names.org)?,
+                roles: list(find(&names.roles), &[',']).ok_or("roles")?,
+                scopes: list(find(&names.scopes), &[',', ' ']).ok_or("scopes")?,
+                item: id("item", &names.item)?,
+                limit: find(&names.limit).map(|value| limit(value).ok_or("limit")).transpose()?,
+            })
+        };
+        let warn = |fact: &&str| {
+            warn_rarely!(
+                fact,
+                "a source of identity left out a fact or gave an unreadable one; see [identity]"
+            );
+        };
+        profile().inspect_err(warn).ok()
+    }
+}
+
+/// Text or a whole number that reaches the upstream in a header just as it is.
+fn text(value: &Value) -> Option<String> {
+    let text = match value {
+        Value::String(text) => text.clone(),
+        Value::Number(number) if !number.is_f64() => number.to_string(),
+        _ => return None,
+    };
+    is_plain(&text).then_some(text)
+}
+
+fn is_plain(text: &str) -> bool {
+    (1..=MAX_TEXT).contains(&text.len()) && text.trim() == text && !text.contains(char::is_control)
+}
+
+fn is_short(entries: &[String]) -> bool {
+    entries.iter().map(|entry| entry.len() + 1).sum::<usize>() <= MAX_LIST_BYTES
+}
+
+/// An array, or text with separators. An entry that could be read as two grants nothing.
+fn list(value: Option<Value>, separators: &[char]) -> Option<Vec<String>> {
+    let entries = match value {
+        None => Vec::new(),
+        Some(Value::Array(entries)) => entries,
+        Some(Value::String(line)) => line.split(separators).map(|entry| entry.trim().into()).collect(),
+        Some(one) => vec![one],
+    };
+    let entries: Vec<_> =
+        entries.iter().filter_map(text).filter(|entry| !entry.contains(separators)).collect();
+    is_short(&entries).then_some(entries)
+}

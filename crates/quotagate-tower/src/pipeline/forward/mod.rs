@@ -1,0 +1,15 @@
+//! Step 6, forward: getting a response from the upstream, the cache or an idempotency record.
+
+mod call;
+mod forwarder;
+mod relay;
+mod rewrite;
+mod upstream_headers;
+mod way;
+
+pub(crate) use self::call::Forwarded;
+pub use self::call::UpstreamCall;
+pub(crate) use self::forwarder::Forwarder;
+pub(crate) use self::rewrite::EXPOSED_HEADERS;
+pub(crate) use self::upstream_headers::UpstreamHeaders;
+pub(crate) use self::way::Way;

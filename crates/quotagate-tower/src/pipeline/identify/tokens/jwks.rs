@@ -1,0 +1,114 @@
+//! An issuer's published keys, fetched when they are first needed, old, or lack a token's key.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderMap;
+use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
+use jsonwebtoken::{Algorithm, AlgorithmFamily, DecodingKey};
+use parking_lot::Mutex;
+use quotagate_limiter::warn_rarely;
+use serde_json::Value;
+use tokio::time::{Instant, timeout};
+
+use super::fetch::Endpoint;
+use super::key::PinnedKey;
+
+const MAX_AGE: Duration = Duration::from_mins(5);
+/// However many tokens name unknown keys, fetches are this far apart.
+const PAUSE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+pub(super) struct KeySet {
+    endpoint: Endpoint,
+    state: Mutex<State>,
+    /// Held during a fetch.
+    fetching: Arc<tokio::sync::Mutex<()>>,
+}
+
+#[derive(Clone, Default)]
+struct State {
+    /// The last that were fetched, which an outage does not take away.
+    keys: Arc<[PinnedKey]>,
+    tried: Option<Instant>,
+    failed: bool,
+}
+
+impl State {
+    fn tried_within(&self, time: Duration) -> bool {
+        self.tried.is_some_and(|tried| tried.elapsed() < time)
+    }
+}
+
+impl KeySet {
+    pub(super) fn new(url: String) -> Self {
+        Self { endpoint: Endpoint::new(url), state: Mutex::default(), fetching: Arc::default() }
+    }
+
+    /// The keys, or `None` if none fits and the issuer cannot be asked for more.
+    pub(super) async fn with_one_that(
+        self: &Arc<Self>,
+        fits: impl Fn(&PinnedKey) -> bool,
+    ) -> Option<Arc<[PinnedKey]>> {
+        let state = self.state.lock().clone();
+        let has_one = state.keys.iter().any(&fits);
+        if !state.tried_within(if has_one && !state.failed { MAX_AGE } else { PAUSE }) {
+            self.start_fetch();
+        }
+        if has_one {
+            return Some(state.keys);
+        }
+        drop(self.fetching.lock().await);
+        let state = self.state.lock().clone();
+        (!state.failed || state.keys.iter().any(fits)).then_some(state.keys)
+    }
+
+    /// The fetch is a task of its own, so that a caller who hangs up does not end it.
+    fn start_fetch(self: &Arc<Self>) {
+        let Ok(turn) = Arc::clone(&self.fetching).try_lock_owned() else { return };
+        let set = Arc::clone(self);
+        tokio::spawn(async move {
+            if set.state.lock().tried_within(PAUSE) {
+                return;
+            }
+            let fetched =
+                timeout(TIMEOUT, set.fetch()).await.unwrap_or_else(|_| Err("it took too long".into()));
+            let mut state = set.state.lock();
+            state.tried = Some(Instant::now());
+            state.failed = fetched.is_err();
+            match fetched {
+                Ok(keys) => state.keys = keys,
+                Err(why) => warn_rarely!("the JWKS URL is unavailable: {why}"),
+            }
+            drop(turn);
+        });
+    }
+
+    async fn fetch(&self) -> Result<Arc<[PinnedKey]>, String> {
+        let set = self
+            .endpoint
+            .get(HeaderMap::new())
+            .await?
+            .map_err(|status| format!("it responded with {status}"))?;
+        Ok(set["keys"]
+            .as_array()
+            .ok_or("its response is not a key set")?
+            .iter()
+            .filter_map(signing_key)
+            .collect())
+    }
+}
+
+/// A set may also hold keys for encryption, or of kinds that are not known here.
+fn signing_key(member: &Value) -> Option<PinnedKey> {
+    let jwk: Jwk = serde_json::from_value(member.clone()).ok()?;
+    // A secret that is published is none.
+    let key = DecodingKey::from_jwk(&jwk).ok().filter(|key| key.family() != AlgorithmFamily::Hmac)?;
+    let mut pinned = PinnedKey { id: jwk.common.key_id, ..PinnedKey::new(key) };
+    if let Some(named) = jwk.common.key_algorithm {
+        pinned
+            .algorithms
+            .retain(|&algorithm| Algorithm::try_from(named).is_ok_and(|named| named == algorithm));
+    }
+    jwk.common.public_key_use.is_none_or(|used| used == PublicKeyUse::Signature).then_some(pinned)
+}

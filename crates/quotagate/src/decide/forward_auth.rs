@@ -1,0 +1,176 @@
+//! Forward auth: a proxy sends a request's head, and lets the request through on a 200.
+//!
+//! The path alone says which proxy asks. Only the headers that this proxy overwrites are read for the
+//! method, the target and the host, and the query of the call never is.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, COOKIE, HOST};
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
+use hyper::body::Incoming;
+use quotagate_core::{Facts, Problem, Question};
+use quotagate_limiter::warn_rarely;
+use quotagate_tower::{Admission, DescribedRequest};
+
+use super::{
+    Client, gateway_headers, invalid, prepare_upstream_headers, show_slots_held_for_window, unchecked,
+};
+
+pub(super) const REFUSAL_PATH: &str = "/v1/auth/nginx/refusal";
+const ENVOY_PREFIX: &str = "/v1/auth/envoy";
+const REFUSAL: HeaderName = HeaderName::from_static("quotagate-refusal");
+const ENVOY_REMOVES: HeaderName = HeaderName::from_static("x-envoy-auth-headers-to-remove");
+static CREDENTIALS: [HeaderName; 3] = [AUTHORIZATION, HeaderName::from_static("x-api-key"), COOKIE];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Proxy {
+    /// Describes the request in `X-Forwarded-*`, and understands no refusal but a bare 401 or 403.
+    Nginx,
+    /// The same headers, but a refusal reaches the client whole.
+    Traefik,
+    Caddy,
+    /// Sends the request's own method and host, and its target after the prefix.
+    Envoy,
+}
+
+impl Proxy {
+    pub(super) fn of(path: &str) -> Option<Self> {
+        match path.strip_prefix("/v1/auth/")? {
+            "nginx" => Some(Self::Nginx),
+            "traefik" => Some(Self::Traefik),
+            "caddy" => Some(Self::Caddy),
+            _ => path.starts_with(ENVOY_PREFIX).then_some(Self::Envoy),
+        }
+    }
+
+    /// The request's method, target and host.
+    fn read(self, call: &Parts) -> Result<[Cow<'_, str>; 3], Box<Problem>> {
+        if self == Self::Envoy {
+            let target = call.uri.path_and_query().and_then(|all| all.as_str().strip_prefix(ENVOY_PREFIX));
+            let host = call.uri.host().or_else(|| call.headers.get(HOST)?.to_str().ok());
+            let Some(target) = target.filter(|target| target.starts_with('/') || *target == "*") else {
+                warn_rarely!(
+                    "rejected a call with no path after {ENVOY_PREFIX}: give that as Envoy's `path_prefix`"
+                );
+                return Err(unchecked().into());
+            };
+            return Ok([call.method.as_str(), target, host.unwrap_or_default()].map(Cow::from));
+        }
+        let one = |name: HeaderName, is_required: bool| {
+            let mut lines = call.headers.get_all(&name).iter().filter(|line| !line.is_empty());
+            match (lines.next(), lines.next()) {
+                (Some(line), None) => Ok(String::from_utf8_lossy(line.as_bytes())),
+                (None, _) if !is_required => Ok(Cow::default()),
+                (None, _) => Err(invalid(name.as_str(), "is required; the proxy must set it")),
+                _ => Err(invalid(name.as_str(), "is given twice; the proxy must overwrite the client's")),
+            }
+        };
+        let target = one(const { HeaderName::from_static("x-forwarded-uri") }, true)?;
+        if !target.starts_with('/') && target != "*" {
+            return Err(invalid("x-forwarded-uri", "must start with a slash"));
+        }
+        let method = one(const { HeaderName::from_static("x-forwarded-method") }, true)?;
+        Ok([method, target, one(const { HeaderName::from_static("x-forwarded-host") }, false)?])
+    }
+}
+
+impl Client {
+    pub(super) async fn forward_auth(&self, proxy: Proxy, request: Request<Incoming>) -> Response<Bytes> {
+        let (call, _) = request.into_parts();
+        let response = match self.check_proxy(&call.headers) {
+            Ok(()) => self.check_head(proxy, call).await,
+            Err(problem) => Err(problem),
+        };
+        let response = response.unwrap_or_else(|problem| self.fail("/v1/auth", *problem));
+        if proxy == Proxy::Nginx && response.status() != StatusCode::OK { pack(&response) } else { response }
+    }
+
+    fn check_proxy(&self, headers: &HeaderMap) -> Result<(), Box<Problem>> {
+        self.check_token(headers, false).map_err(|_| unchecked().into())
+    }
+
+    async fn check_head(&self, proxy: Proxy, call: Parts) -> Result<Response<Bytes>, Box<Problem>> {
+        let [method, target, host] = proxy.read(&call)?;
+        let mut context = self.port.gate.describe_forwarded(self.peer, &call.headers);
+        let Facts { address, wall, .. } = context.arrival_info();
+        let facts = Facts {
+            host: &host,
+            headers: Some(&call.headers),
+            wall,
+            ..Facts::new(&method, &target, address)
+        };
+        let mut admission = context.decide(&facts, None, &Question::default()).await;
+        show_slots_held_for_window(context.policy(), &mut admission.decision.plan);
+
+        let refusal = context.refusal(&admission);
+        let is_refused = refusal.is_some();
+        let mut response = refusal.unwrap_or_else(|| pass(&context, &admission, proxy, call.headers));
+        context.write_response_headers(&admission, is_refused, response.headers_mut());
+        context.finish(response.status());
+        Ok(response)
+    }
+
+    /// Gives nginx the refusal that it was handed by [`pack`], now as a response that it will relay.
+    pub(super) fn repeat_refusal(&self, headers: &HeaderMap) -> Response<Bytes> {
+        let unpacked = self.check_proxy(headers).and_then(|()| {
+            let packed = headers.get(REFUSAL).and_then(|packed| unpack(packed.as_bytes()));
+            packed.ok_or_else(|| invalid(REFUSAL.as_str(), "must be that of a response from /v1/auth/nginx"))
+        });
+        unpacked.unwrap_or_else(|problem| self.fail(REFUSAL_PATH, *problem))
+    }
+}
+
+/// A 200 with the headers that the upstream should get in place of the client's: who is calling, and the
+/// credentials that are not the gateway's.
+fn pass(
+    context: &DescribedRequest,
+    admission: &Admission,
+    proxy: Proxy,
+    mut sent: HeaderMap,
+) -> Response<Bytes> {
+    let mut headers = HeaderMap::with_capacity(12);
+    if proxy == Proxy::Envoy {
+        headers.extend(
+            prepare_upstream_headers(context, admission, &mut sent).map(|names| (ENVOY_REMOVES, names)),
+        );
+    } else {
+        context.write_upstream_headers(admission, &mut sent);
+    }
+    headers.extend(gateway_headers(&sent).map(|(name, value)| (name.clone(), value.clone())));
+    for name in CREDENTIALS.iter().filter(|&name| sent.contains_key(name)) {
+        // Older versions of nginx read only the first line of a header.
+        let lines: Vec<_> = sent.get_all(name).iter().map(HeaderValue::as_bytes).collect();
+        let line = lines.join(if name == COOKIE { &b"; "[..] } else { b", " });
+        headers.extend(HeaderValue::try_from(line).map(|line| (name.clone(), line)));
+    }
+    let mut response = Response::default();
+    *response.headers_mut() = headers;
+    response
+}
+
+/// nginx drops the body of a refusal, and turns most statuses into 500. So it gets a 403 with the whole
+/// response in one header, which it brings back to [`REFUSAL_PATH`]. No node needs to remember anything.
+fn pack(refusal: &Response<Bytes>) -> Response<Bytes> {
+    let mut packed = form_urlencoded::Serializer::new(String::new());
+    packed.append_pair(refusal.status().as_str(), &String::from_utf8_lossy(refusal.body()));
+    for (name, value) in refusal.headers() {
+        packed.append_pair(name.as_str(), &String::from_utf8_lossy(value.as_bytes()));
+    }
+    let mut response = Response::default();
+    *response.status_mut() = StatusCode::FORBIDDEN;
+    response.headers_mut().extend(HeaderValue::try_from(packed.finish()).map(|packed| (REFUSAL, packed)));
+    response
+}
+
+fn unpack(packed: &[u8]) -> Option<Response<Bytes>> {
+    let mut pairs = form_urlencoded::parse(packed);
+    let (status, body) = pairs.next()?;
+    let status = status.parse::<u16>().ok().filter(|status| (400..600).contains(status))?;
+    let headers =
+        pairs.filter(|(name, _)| !matches!(&**name, "content-length" | "transfer-encoding")).take(256);
+    let head =
+        headers.fold(Response::builder().status(status), |head, (name, value)| head.header(&*name, &*value));
+    head.body(body.into_owned().into()).ok()
+}

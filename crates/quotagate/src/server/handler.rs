@@ -1,0 +1,25 @@
+//! What a port does with its requests.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use hyper::body::{Body, Incoming};
+
+/// Responds to the requests of one port on one worker.
+pub(crate) trait Handler: Send + Sync + 'static {
+    type Body: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send + Unpin + 'static;
+    /// What is worked out once for each connection.
+    type Client: Send + Sync + 'static;
+
+    fn connected(self: &Arc<Self>, peer: IpAddr) -> Self::Client;
+
+    /// Called for a head that could not be parsed. The client has been sent `status`.
+    fn unreadable(_client: &Self::Client, _status: http::StatusCode) {}
+
+    fn call(
+        client: Arc<Self::Client>,
+        request: Request<Incoming>,
+    ) -> impl Future<Output = Response<Self::Body>> + Send;
+}

@@ -1,0 +1,30 @@
+//! The errors that a client gets when an upstream call fails. Each also logs the cause.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use http::header::CONNECTION;
+use http::{HeaderValue, StatusCode};
+use quotagate_core::Problem;
+use quotagate_limiter::warn_rarely;
+
+pub(super) fn upstream_timeout(timeout: Duration) -> Problem {
+    warn_rarely!("the upstream did not respond within {timeout:?}");
+    Problem::new(StatusCode::GATEWAY_TIMEOUT, "upstream_timeout", "The upstream did not respond in time.")
+}
+
+/// For a request that was never sent, which gets its charges back.
+pub(super) fn unreachable(cause: &dyn Display) -> Problem {
+    warn_rarely!("cannot reach the upstream: {cause}");
+    Problem::new(StatusCode::BAD_GATEWAY, Problem::UNREACHABLE, "The upstream cannot be reached.")
+}
+
+pub(crate) fn upstream_failed(cause: &dyn Display) -> Problem {
+    warn_rarely!("the upstream failed: {cause}");
+    Problem::new(StatusCode::BAD_GATEWAY, "upstream_failed", "The upstream gave no valid response.")
+}
+
+/// After a faulty request, what follows on its connection cannot be trusted to be a request.
+pub(crate) fn close_connection(problem: Problem) -> Problem {
+    problem.with_header(CONNECTION, HeaderValue::from_static("close"))
+}
