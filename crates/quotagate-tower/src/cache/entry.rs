@@ -21,7 +21,7 @@ pub(super) struct Terms {
     pub(super) max_age: Micros,
     pub(super) is_head: bool,
     /// Whether it has `Cache-Control`, `Pragma` or a validator.
-    pub(super) is_particular: bool,
+    pub(super) has_conditions: bool,
 }
 
 pub(super) struct Entry {
@@ -74,7 +74,7 @@ impl Entry {
         let age = self.freshness.initial_age + kept_for;
         if kept_for >= terms.max_age
             || age >= self.freshness.lifetime
-            || terms.is_particular && !self.freshness.satisfies(request, age)
+            || terms.has_conditions && !self.freshness.satisfies(request, age)
         {
             return None;
         }
@@ -82,7 +82,7 @@ impl Entry {
         *response.status_mut() = self.status;
         *response.headers_mut() = self.headers.clone();
         response.headers_mut().insert(AGE, (age / SECOND).into());
-        if terms.is_particular && self.matches_validator(request) {
+        if terms.has_conditions && self.matches_validator(request) {
             *response.status_mut() = StatusCode::NOT_MODIFIED;
             *response.body_mut() = Bytes::new();
             response.headers_mut().remove(CONTENT_TYPE);

@@ -22,7 +22,8 @@ use super::store::{Slot, Stage, Store};
 use super::writes::Version;
 use crate::body::{Buffer, MemoryOwner};
 
-/// One wait to learn what a response varies by, one for the variant, and one for a write in between.
+/// A request may wait once to learn what the response varies by, once for its own variant, and once more
+/// if a write outdated that.
 const MAX_WAITS: usize = 3;
 
 pub(crate) struct Miss {
@@ -41,7 +42,7 @@ pub(crate) struct Fill {
     limiter: Limiter,
     version: Version,
     sent: Now,
-    /// If others may wait for it: under which key, and how they are told.
+    /// If other requests may wait for this call: its key in `flights`, and the channel that tells them.
     lead: Option<(Box<[u8]>, watch::Sender<Stage>)>,
     entry: Option<(Entry, Vec<HeaderName>)>,
 }
@@ -56,7 +57,7 @@ impl Miss {
         let mut may_wait = true;
         for waits in 0.. {
             let mut flight = {
-                // A leader stores before it leaves, so under this lock there is either its entry or its flight.
+                // A call stores its response before it leaves `flights`, so under this lock one of them is found.
                 let mut flights = self.store.flights.lock();
                 let wanted = match self.store.find(&self.key, &self.request, self.terms, limiter.now().steady)
                 {
@@ -66,7 +67,7 @@ impl Miss {
                 match flights.entry(wanted) {
                     Place::Occupied(flight) if may_wait && waits < MAX_WAITS => flight.get().clone(),
                     // The response to a validator, or under `no-store`, would be of no use to others.
-                    Place::Vacant(place) if may_wait && !self.terms.is_particular => {
+                    Place::Vacant(place) if may_wait && !self.terms.has_conditions => {
                         let (sender, flight) = watch::channel(Stage::Asking);
                         lead = Some((place.key().clone(), sender));
                         place.insert(flight);
@@ -143,7 +144,7 @@ impl Fill {
     pub(crate) fn end(mut self, body: Option<Buffer>, status: StatusCode) {
         let Some(((entry, names), body)) = self.entry.take().zip(body) else { return };
         let Miss { store, key, request, .. } = &*self.miss;
-        if entry.has_status(status) && store.writes.still_holds(self.version) {
+        if entry.has_status(status) && store.writes.is_current(self.version) {
             let response = Slot::Response(Arc::new(entry.with_body(&body.bytes)));
             store.slots.insert(key::variant(key, &names, request)[..].into(), response);
             if !names.is_empty() {

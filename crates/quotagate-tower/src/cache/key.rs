@@ -66,10 +66,10 @@ pub(super) fn write_request(
         write(key, ":ignored", name.as_bytes());
     }
     // No list of harmless headers can hide these.
-    let mut is_particular = false;
+    let mut has_conditions = false;
     for (name, value) in headers {
         match name.as_str() {
-            "cache-control" | "pragma" | "if-none-match" | "if-modified-since" => is_particular = true,
+            "cache-control" | "pragma" | "if-none-match" | "if-modified-since" => has_conditions = true,
             "range" | "if-range" | "if-match" | "if-unmodified-since" | "upgrade" => return None,
             "cookie" => write_cookies(context, rules, value, key)?,
             _ if is_api_key(context, name, value) => {}
@@ -87,7 +87,7 @@ pub(super) fn write_request(
             text => write(key, text, &significant_part(name, value)),
         }
     }
-    Some(is_particular)
+    Some(has_conditions)
 }
 
 /// Whether a line holds the caller's API key, for which the key's id stands.

@@ -63,7 +63,7 @@ impl Cache {
             let rules = features.cache(&context.policy).filter(|_| request.body().is_end_stream())?;
             let max_age = if context.caller.is_some() { rules.signed_in } else { rules.anonymous }?;
             let mut key = Key::new();
-            let is_particular =
+            let has_conditions =
                 key::write_request(context, rules, request.uri(), request.headers(), &mut key)?;
             if features.has_flags
                 && let Some(names) = context.policy.spent_flags(&decision.plan)
@@ -71,7 +71,7 @@ impl Cache {
                 key::write(&mut key, ":spent", names.as_bytes());
             }
             let is_head = request.method() == Method::HEAD;
-            let terms = Terms { max_age: max_age.as_micros() as Micros, is_head, is_particular };
+            let terms = Terms { max_age: max_age.as_micros() as Micros, is_head, has_conditions };
             let store = self.store()?;
             Some(match store.find(&key, request.headers(), terms, decision.now.steady) {
                 Ok(response) => Lookup::Hit(response),

@@ -88,7 +88,7 @@ impl Store {
             slot => (slot, None),
         };
         let response = match slot {
-            Some(Slot::Response(entry)) if self.writes.still_holds(entry.version) => {
+            Some(Slot::Response(entry)) if self.writes.is_current(entry.version) => {
                 entry.response(request, terms, now)
             }
             _ => None,

@@ -1,6 +1,6 @@
 //! Outdating entries without finding them. Each path has a version, which a write to it or below it
 //! raises. An entry holds the version from before its call, so one that raced a write is never served.
-//! Paths that share a counter only cost each other a miss.
+//! Two paths may share a counter, which only causes an extra miss.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -34,7 +34,7 @@ impl Writes {
     }
 
     #[inline]
-    pub(super) fn still_holds(&self, version: Version) -> bool {
+    pub(super) fn is_current(&self, version: Version) -> bool {
         self.counters[version.counter].load(SeqCst) == version.value
     }
 

@@ -90,8 +90,8 @@ impl AsyncWrite for Socket {
         self.wrote(written)
     }
 
-    /// HTTP/2 asks this before its first write to choose which bodies it copies into one write with
-    /// other responses: up to 1 KiB if not, and else only up to 256 bytes.
+    /// h2 asks this once, before its first write. If it gets `false`, it batches bodies of up to 1 KiB into
+    /// one write, and otherwise only those of up to 256 bytes. Larger batches need fewer system calls.
     fn is_write_vectored(&self) -> bool {
         self.has_written && self.stream.is_write_vectored()
     }

@@ -14,8 +14,8 @@ fn preflight(gateway: &Gateway) -> Call {
 }
 
 #[track_caller]
-fn assert_lists(answer: &Answer, header: &str, members: &[&str]) {
-    let list = answer.list(header);
+fn assert_lists(response: &Answer, header: &str, members: &[&str]) {
+    let list = response.list(header);
     assert!(members.iter().all(|member| list.iter().any(|listed| listed == member)), "{header}: {list:?}");
 }
 
@@ -42,9 +42,9 @@ async fn other_origins_are_allowed_nothing() {
 #[tokio::test]
 async fn the_upstreams_answers_expose_the_limit_headers_beside_their_own() {
     let (gateway, _upstream) = serve_for_origin().await;
-    let answer = gateway.get("/").header("origin", ORIGIN).answered_with(EXPOSED, "x-total").await;
-    assert_lists(&answer, EXPOSED, &["x-total", "ratelimit", "ratelimit-policy"]);
-    assert_eq!(answer.header("access-control-allow-origin"), None, "that is the upstream's to grant");
+    let response = gateway.get("/").header("origin", ORIGIN).answered_with(EXPOSED, "x-total").await;
+    assert_lists(&response, EXPOSED, &["x-total", "ratelimit", "ratelimit-policy"]);
+    assert_eq!(response.header("access-control-allow-origin"), None, "that is the upstream's to grant");
 }
 
 #[tokio::test]

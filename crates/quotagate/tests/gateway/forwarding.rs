@@ -5,16 +5,16 @@ use http::Version;
 use crate::support::*;
 
 #[tokio::test]
-async fn a_request_and_its_answer_pass_unchanged() {
+async fn a_request_and_its_response_pass_unchanged() {
     let (gateway, upstream) = serve("").await;
     let target = "/A//b/../%2e/c%2Fd.json?x=%41&x=+&&y";
     for protocol in [Protocol::Http1, Protocol::Http2] {
         let call = gateway.call(&format!("PATCH {target}")).header("host", "api.test:8443");
         let call = call.header("authorization", "Bearer theirs").body(full("payload")).answered(201);
         let call = call.answered_with("set-cookie", "a=1").answered_with("set-cookie", "b=2");
-        let answer = gateway.connect(protocol).await.send(call).await;
-        assert_eq!(answer.assert_status(201).body, "payload");
-        assert_eq!(Vec::from_iter(answer.headers.get_all("set-cookie")), ["a=1", "b=2"]);
+        let response = gateway.connect(protocol).await.send(call).await;
+        assert_eq!(response.assert_status(201).body, "payload");
+        assert_eq!(Vec::from_iter(response.headers.get_all("set-cookie")), ["a=1", "b=2"]);
 
         let seen = upstream.last();
         assert_eq!((seen.method.as_str(), seen.uri.to_string().as_str()), ("PATCH", target));
@@ -25,7 +25,7 @@ async fn a_request_and_its_answer_pass_unchanged() {
 }
 
 #[tokio::test]
-async fn hop_by_hop_fields_stop_at_the_gateway() {
+async fn hop_by_hop_headers_stop_at_the_gateway() {
     let (gateway, upstream) = serve("").await;
     let fields = [
         ("x-private", "1"),
@@ -37,9 +37,9 @@ async fn hop_by_hop_fields_stop_at_the_gateway() {
     for (name, value) in fields {
         call = call.header(name, value).answered_with(name, value);
     }
-    let answer = call.answered_with("connection", "x-private").await;
+    let response = call.answered_with("connection", "x-private").await;
     for (name, _) in fields {
-        assert_eq!((upstream.last().header(name), answer.header(name)), (None, None), "{name}");
+        assert_eq!((upstream.last().header(name), response.header(name)), (None, None), "{name}");
     }
     assert_eq!((upstream.last().header("connection"), upstream.last().header("te")), (None, None));
 }
@@ -48,11 +48,11 @@ async fn hop_by_hop_fields_stop_at_the_gateway() {
 async fn connection_cannot_name_away_the_gateways_own_headers() {
     let (gateway, upstream) = serve("").await;
     let call = gateway.get("/").header("connection", "x-forwarded-for, x-request-id, via, host");
-    let answer = call.answered_with("connection", "ratelimit, x-request-id").await;
+    let response = call.answered_with("connection", "ratelimit, x-request-id").await;
     for name in ["x-forwarded-for", "x-request-id", "via", "host"] {
         assert!(upstream.last().header(name).is_some(), "{name}");
     }
-    assert!(answer.header("ratelimit").is_some() && answer.header("x-request-id").is_some());
+    assert!(response.header("ratelimit").is_some() && response.header("x-request-id").is_some());
 }
 
 #[tokio::test]

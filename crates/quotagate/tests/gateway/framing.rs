@@ -37,8 +37,8 @@ async fn a_length_beside_chunking_ends_the_connection() {
         ["content-length: 4\r\ntransfer-encoding: chunked", "transfer-encoding: chunked\r\ncontent-length: 4"]
     {
         let mut caller = gateway.raw(&(post(lines, "3\r\nabc\r\n0\r\n\r\n") + GET)).await;
-        let answer = caller.answer().await;
-        assert!(answer.status == 400 || answer.body == "abc", "{answer:#?}");
+        let response = caller.answer().await;
+        assert!(response.status == 400 || response.body == "abc", "{response:#?}");
         caller.assert_closed().await;
     }
     assert!(
@@ -61,8 +61,8 @@ async fn an_unknown_transfer_coding_gets_501() {
 async fn a_broken_chunk_is_the_callers_fault() {
     let (gateway, _upstream) = serve("").await;
     let mut caller = gateway.raw(&post("transfer-encoding: chunked", "3\r\nabc\r\nzz\r\n")).await;
-    if let Some(answer) = caller.answer_or_close().await {
-        answer.assert_problem(400, "bad_request");
+    if let Some(response) = caller.answer_or_close().await {
+        response.assert_problem(400, "bad_request");
         caller.assert_closed().await;
     }
     assert_eq!(gateway.get("/").await.body, "ok");
@@ -74,9 +74,9 @@ async fn a_missing_repeated_or_invalid_host_gets_400() {
     for lines in
         ["", "host: a.test\r\nhost: b.test\r\n", "host: a b\r\n", "host: a.test/b\r\n", "host: u@a.test\r\n"]
     {
-        let answer = gateway.raw(&format!("GET / HTTP/1.1\r\n{lines}\r\n")).await.answer().await;
-        assert_eq!(answer.status, 400, "{lines:?}");
-        answer.assert_problem(400, "bad_request");
+        let response = gateway.raw(&format!("GET / HTTP/1.1\r\n{lines}\r\n")).await.answer().await;
+        assert_eq!(response.status, 400, "{lines:?}");
+        response.assert_problem(400, "bad_request");
     }
     assert_eq!(upstream.count(), 0);
 }
@@ -96,9 +96,9 @@ async fn a_body_keeps_its_framing_whatever_the_method_or_connection_header() {
         format!("transfer-encoding: chunked\r\n\r\n{chunks}"),
         format!("connection: content-length\r\ncontent-length: {}\r\n\r\n{GET}", GET.len()),
     ] {
-        let answer =
+        let response =
             gateway.raw(&format!("GET /first HTTP/1.1\r\nhost: api\r\n{framing}")).await.answer().await;
-        assert_eq!(answer.body, GET, "{framing:?}");
+        assert_eq!(response.body, GET, "{framing:?}");
     }
     assert!(upstream.seen().iter().all(|seen| seen.uri == "/first"));
 }
@@ -110,8 +110,8 @@ async fn a_refused_requests_body_is_never_read_as_a_request() {
     let hidden = "GET /hidden HTTP/1.1\r\nhost: api\r\n\r\n";
     let mut caller = gateway.raw(&(post(&format!("content-length: {}", hidden.len()), hidden) + GET)).await;
     caller.answer().await.assert_refused_by("writes");
-    if let Some(answer) = caller.answer_or_close().await {
-        answer.assert_status(200);
+    if let Some(response) = caller.answer_or_close().await {
+        response.assert_status(200);
         assert_eq!(upstream.last().uri, "/next");
     }
     assert!(upstream.seen().iter().all(|seen| seen.uri != "/hidden"));
@@ -128,7 +128,7 @@ async fn pipelined_requests_are_each_counted_and_answered_in_order() {
 }
 
 #[tokio::test]
-async fn an_answer_to_head_has_its_length_and_no_body() {
+async fn a_response_to_head_has_its_length_and_no_body() {
     let (gateway, _upstream) = serve(&budget("api", 1, "")).await;
     let head = "HEAD / HTTP/1.1\r\nhost: api\r\n\r\n";
     let mut caller = gateway.raw(&format!("{head}{head}{GET}")).await;

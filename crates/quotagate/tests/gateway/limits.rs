@@ -13,8 +13,8 @@ async fn serve_with(flags: &[&str]) -> (Gateway, Upstream) {
 
 /// Checks that the gateway hangs up, with a 408 or without.
 async fn assert_timed_out(mut caller: Raw) {
-    if let Some(answer) = caller.answer_or_close().await {
-        answer.assert_status(408);
+    if let Some(response) = caller.answer_or_close().await {
+        response.assert_status(408);
         caller.assert_closed().await;
     }
 }
@@ -34,7 +34,7 @@ async fn a_head_may_be_64_kib() {
 }
 
 #[tokio::test]
-async fn a_head_may_have_100_fields() {
+async fn a_head_may_have_100_headers() {
     let (gateway, _upstream) = serve("").await;
     for (fields, status) in [(90, 200), (100, 431), (5000, 431)] {
         let request = format!("GET / HTTP/1.1\r\nhost: api\r\n{}\r\n", "x: x\r\n".repeat(fields));
@@ -121,11 +121,11 @@ async fn a_caller_that_stops_reading_lets_go_of_the_upstream() {
 }
 
 #[tokio::test]
-async fn a_connection_past_the_cap_is_turned_away_until_there_is_room() {
+async fn a_connection_past_the_cap_is_rejected_until_there_is_room() {
     let (gateway, upstream) = serve_with(&["--max-connections", "2", "--workers", "1"]).await;
     let busy = [(); 2].map(|()| gateway.get("/").held().header("connection", "close").spawn());
     upstream.reached(2).await;
-    let status = async || gateway.raw(GET).await.answer_or_close().await.map(|answer| answer.status);
+    let status = async || gateway.raw(GET).await.answer_or_close().await.map(|response| response.status);
     assert!(matches!(status().await, None | Some(503)));
     upstream.release();
     for call in busy {

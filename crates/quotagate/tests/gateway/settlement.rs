@@ -1,4 +1,4 @@
-//! Charges that the answer changes: refunds, late costs and slots in flight.
+//! Charges that the response changes: refunds, late costs and slots in flight.
 
 use crate::support::*;
 
@@ -36,7 +36,7 @@ async fn success_names_the_statuses_that_are_given_back() {
 }
 
 #[tokio::test]
-async fn failures_are_charged_before_the_answer() {
+async fn failures_are_charged_before_the_response() {
     let (gateway, upstream) = serve(&budget("sign-in", 1, FAILURES)).await;
     let first = gateway.post("/").held().spawn();
     upstream.reached(1).await;
@@ -74,8 +74,8 @@ async fn strangers_cannot_spend_an_items_budget() {
     for status in [401, 403, 404, 500] {
         gateway.post("/docs/7").answered(status).await.assert_status(status);
     }
-    let answer = gateway.post("/docs/7").await;
-    assert_eq!((answer.status, answer.remaining("doc"), answer.remaining("own")), (200, 0, 4));
+    let response = gateway.post("/docs/7").await;
+    assert_eq!((response.status, response.remaining("doc"), response.remaining("own")), (200, 0, 4));
 }
 
 #[tokio::test]
@@ -129,7 +129,7 @@ async fn hanging_up_frees_no_slot_until_the_upstream_is_done() {
 }
 
 #[tokio::test]
-async fn a_slot_is_held_while_the_answer_streams_even_past_its_window() {
+async fn a_slot_is_held_while_the_response_streams_even_past_its_window() {
     let upstream = RawUpstream::new().await;
     let policy = format!("[budget.slots]\nlimit = 1\nwindow = \"2s\"\n{CONCURRENT}");
     let gateway = Setup::new(&policy).start(&upstream.url()).await;

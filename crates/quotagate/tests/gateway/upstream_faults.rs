@@ -26,16 +26,16 @@ async fn an_absent_upstream_gets_502_until_it_is_back() {
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let address = socket.local_addr().unwrap().to_string();
     let gateway = Setup::new(&budget("api", 9, "")).start(&format!("http://{address}")).await;
-    let answer = gateway.get("/").await;
-    assert_eq!(answer.assert_problem(502, "upstream_unreachable").remaining("api"), 9);
-    assert!(!answer.json().to_string().contains(&address), "the upstream's address is private");
+    let response = gateway.get("/").await;
+    assert_eq!(response.assert_problem(502, "upstream_unreachable").remaining("api"), 9);
+    assert!(!response.json().to_string().contains(&address), "the upstream's address is private");
 
     let upstream = RawUpstream(socket.listen(8).unwrap());
     pooled_connection(&gateway, &upstream).await;
 }
 
 #[tokio::test]
-async fn a_broken_answer_gets_502_and_its_connection_is_dropped() {
+async fn a_broken_response_gets_502_and_its_connection_is_dropped() {
     let (gateway, upstream) = serve_raw().await;
     for reply in [
         "this is not HTTP\r\n\r\n",
@@ -50,14 +50,14 @@ async fn a_broken_answer_gets_502_and_its_connection_is_dropped() {
 }
 
 #[tokio::test]
-async fn an_answer_with_both_framings_follows_its_chunks_or_gets_502() {
+async fn a_response_with_both_framings_follows_its_chunks_or_gets_502() {
     let (gateway, upstream) = serve_raw().await;
     let call = gateway.get("/").spawn();
     let reply =
         "HTTP/1.1 200 OK\r\ncontent-length: 1\r\ntransfer-encoding: chunked\r\n\r\n3\r\nabc\r\n0\r\n\r\n";
     let _server = upstream.reply(reply).await;
-    let answer = call.await.unwrap();
-    assert!(answer.status == 502 || answer.body == "abc", "{answer:#?}");
+    let response = call.await.unwrap();
+    assert!(response.status == 502 || response.body == "abc", "{response:#?}");
 }
 
 #[tokio::test]
@@ -138,7 +138,7 @@ async fn a_request_that_may_have_run_is_not_called_unsent_on_http2_either() {
 }
 
 #[tokio::test]
-async fn an_answers_head_may_have_100_fields() {
+async fn a_responses_head_may_have_100_headers() {
     let (gateway, upstream) = serve_raw().await;
     for (fields, status) in [(85, 200), (1000, 502)] {
         let call = gateway.get("/").spawn();
@@ -158,7 +158,7 @@ async fn a_post_or_a_request_with_a_body_is_never_retried() {
         let call = call.spawn();
         reused.head().await;
         drop(reused);
-        // A retry would wait for an answer that never comes.
+        // A retry would wait for a response that never comes.
         call.await.unwrap().assert_problem(502, "upstream_failed");
     }
 }

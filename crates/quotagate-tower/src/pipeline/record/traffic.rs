@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use quotagate_core::{Plan, Policy};
 
-/// What a gate has met since it started.
+/// The requests that a gate has seen since it started.
 #[derive(Clone, Debug, Default)]
 pub struct Traffic {
     /// Every request, counted or not.
@@ -17,7 +17,7 @@ pub struct Traffic {
 /// The requests that one budget applied to, or all requests.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct BudgetTraffic {
-    /// Whatever became of them.
+    /// All of them, whether they passed or not.
     pub requests: u64,
     /// Those that it refused.
     pub refused: u64,

@@ -3,7 +3,7 @@
 use super::*;
 
 #[tokio::test]
-async fn two_keys_share_a_quota_which_a_role_or_a_negotiated_figure_raises() {
+async fn two_keys_share_a_quota_which_a_role_or_a_negotiated_limit_raises() {
     let (gateway, _upstream) = serve(&budget("api", 2, "roles = { supporter = 3, staff = 4 }")).await;
     let (first, second) = (gateway.key("ada").await, gateway.key("ada").await);
     gateway.get("/").bearer(&first.secret).await.assert_status(200);
@@ -37,8 +37,8 @@ async fn an_organisation_shares_a_counter_and_who_narrows_a_budget() {
     let (gateway, _upstream) = serve(&policy).await;
     for (user, status) in [("ada", 200), ("bob", 429)] {
         gateway.set_user(user, json!({ "org": "acme" })).await;
-        let answer = gateway.get("/").bearer(&gateway.key(user).await.secret).await;
-        assert_eq!(answer.assert_status(status).budgets(), ["org"]);
+        let response = gateway.get("/").bearer(&gateway.key(user).await.secret).await;
+        assert_eq!(response.assert_status(status).budgets(), ["org"]);
     }
     assert_eq!(gateway.get("/").await.assert_status(200).budgets(), ["guests"]);
 }
@@ -89,8 +89,8 @@ async fn strangers_spend_only_their_address_and_a_spent_one_gets_429() {
 
     let key = gateway.key_with(json!({ "user": "ada", "scopes": ["report"] })).await;
     post("192.0.2.2").bearer(&key.secret).answered(403).await.assert_status(403);
-    let answer = post("192.0.2.2").bearer(&key.secret).await;
-    assert_eq!([answer.remaining("rows"), answer.remaining("all")], [8, 8]);
+    let response = post("192.0.2.2").bearer(&key.secret).await;
+    assert_eq!([response.remaining("rows"), response.remaining("all")], [8, 8]);
 }
 
 #[tokio::test]

@@ -1,9 +1,9 @@
 //! Who is calling: keys, the application's own sign-in, and what is recorded of them.
 
+mod built_in_routes;
 mod jwt;
 mod keys;
 mod office_app;
-mod own_routes;
 mod records;
 mod trusted_header;
 mod verify;
@@ -46,9 +46,9 @@ fn route(pattern: &str, more: &str) -> String {
     format!("[[route]]\nmatch = {pattern:?}\n{more}\n")
 }
 
-/// The figure of `budget` that an answer shows.
-fn figure(answer: &Answer, budget: &str) -> i64 {
-    answer.parameter("ratelimit-policy", budget, "q")
+/// The limit of `budget` that a response shows.
+fn figure(response: &Answer, budget: &str) -> i64 {
+    response.parameter("ratelimit-policy", budget, "q")
 }
 
 /// The user, key, roles and scopes that the upstream was last told.

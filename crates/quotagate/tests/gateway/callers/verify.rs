@@ -44,7 +44,7 @@ async fn parallel_requests_make_one_check_which_sees_only_the_named_cookie() {
 }
 
 #[tokio::test]
-async fn an_answer_is_kept_only_for_the_time_that_is_set() {
+async fn a_response_is_kept_only_for_the_time_that_is_set() {
     let (gateway, upstream) = serve_application(&format!("{VERIFY}cache = \"50ms\"")).await;
     until("a second check", async || {
         gateway.get("/").bearer("user-ada").await.assert_status(200);
@@ -73,9 +73,9 @@ async fn forged_tokens_neither_call_out_without_bound_nor_keep_others_out() {
     let mut connection = gateway.connect(Protocol::Http1).await;
     let mut refusals = 0;
     for number in 0..1000 {
-        let answer = connection.send(from("192.0.2.1", &format!("forged{number}"))).await;
-        if answer.status != 401 {
-            answer.assert_refused_by("quotagate-verify");
+        let response = connection.send(from("192.0.2.1", &format!("forged{number}"))).await;
+        if response.status != 401 {
+            response.assert_refused_by("quotagate-verify");
             refusals += 1;
         }
     }

@@ -80,10 +80,11 @@ async fn run(keys: &[String], send: impl AsyncFn(&Step, Option<&str>) -> Answer)
             address: Ipv4Addr::new(127, 0, 0, *[1, 2, 3].choose(&mut random).unwrap()),
             credential: *[0, 0, 1, 1, 2, 3].choose(&mut random).unwrap(),
         };
-        let answer = send(&step, credentials[step.credential]).await;
-        let refused_by = (answer.status == 429).then(|| answer.json()["budget"].as_str().unwrap().to_owned());
-        let left = answer.budgets().into_iter().map(|name| (name.clone(), answer.remaining(&name)));
-        outcomes.push((answer.status, refused_by, left.collect()));
+        let response = send(&step, credentials[step.credential]).await;
+        let refused_by =
+            (response.status == 429).then(|| response.json()["budget"].as_str().unwrap().to_owned());
+        let left = response.budgets().into_iter().map(|name| (name.clone(), response.remaining(&name)));
+        outcomes.push((response.status, refused_by, left.collect()));
     }
     outcomes
 }
@@ -114,11 +115,11 @@ async fn through_the_proxy() -> Vec<Outcome> {
 async fn through_front(program: Program) -> Vec<Outcome> {
     let front = Front::start(program, POLICY).await;
     run(&keys(&front.gateway).await, async |step, key| {
-        let mut answer = over_http(front.address, step, key).await;
-        if program == Program::Traefik && answer.status == 200 {
-            answer.headers = front.upstream.last().headers;
+        let mut response = over_http(front.address, step, key).await;
+        if program == Program::Traefik && response.status == 200 {
+            response.headers = front.upstream.last().headers;
         }
-        answer
+        response
     })
     .await
 }

@@ -16,8 +16,8 @@ macro_rules! through {
             no_client_steers_a_decision(&front).await;
             the_api_learns_who_calls(&front).await;
             the_api_learns_the_host_and_scheme(&front).await;
-            own_paths_never_reach_the_api(&front).await;
-            own_paths_work_once_routed(Program::$program).await;
+            built_in_paths_never_reach_the_api(&front).await;
+            built_in_paths_work_once_routed(Program::$program).await;
             a_wrong_token_is_not_blamed_on_the_client(Program::$program).await;
         }
     )+};
@@ -39,19 +39,19 @@ fn policy() -> String {
 
 async fn refusals_arrive_whole(front: &Front, program: Program) {
     for left in [1, 0] {
-        let answer = front.call("POST /things?a=1").body(full("a thing")).await;
-        assert_eq!(answer.assert_status(200).body, "a thing");
+        let response = front.call("POST /things?a=1").body(full("a thing")).await;
+        assert_eq!(response.assert_status(200).body, "a thing");
         let seen = front.upstream.last();
         assert_eq!(seen.uri, "/things?a=1");
         if program == Program::Traefik {
             assert!(seen.header("ratelimit").unwrap().starts_with(&format!("\"writes\";r={left};")));
         } else {
             assert_eq!(
-                (answer.remaining("writes"), answer.parameter("ratelimit-policy", "writes", "q")),
+                (response.remaining("writes"), response.parameter("ratelimit-policy", "writes", "q")),
                 (left, 2)
             );
-            assert_eq!(answer.header("x-request-id").unwrap(), seen.header("x-request-id").unwrap());
-            assert_eq!(answer.header("x-ratelimit-backend"), None);
+            assert_eq!(response.header("x-request-id").unwrap(), seen.header("x-request-id").unwrap());
+            assert_eq!(response.header("x-ratelimit-backend"), None);
         }
     }
     let reached = front.upstream.count();
@@ -142,7 +142,7 @@ async fn the_api_learns_the_host_and_scheme(front: &Front) {
     );
 }
 
-async fn own_paths_never_reach_the_api(front: &Front) {
+async fn built_in_paths_never_reach_the_api(front: &Front) {
     let reached = front.upstream.count();
     for line in ["DELETE /_quotagate/key", "GET /_quotagate/account/open?link=a", "GET /%5Fquotagate/usage"] {
         let refusal = front.call(line).await;
@@ -154,7 +154,7 @@ async fn own_paths_never_reach_the_api(front: &Front) {
     assert_eq!(front.upstream.count(), reached);
 }
 
-async fn own_paths_work_once_routed(program: Program) {
+async fn built_in_paths_work_once_routed(program: Program) {
     let front = Front::start_edited(program, "", |config| config.replace("#~ ", "")).await;
     let key = front.gateway.key("ada").await;
     assert_eq!(
@@ -165,8 +165,11 @@ async fn own_paths_work_once_routed(program: Program) {
 
 async fn a_wrong_token_is_not_blamed_on_the_client(program: Program) {
     let front = Front::start_with_wrong_token(program).await;
-    let answer = front.call("GET /other").await;
-    assert!(answer.status >= 500 && !String::from_utf8_lossy(&answer.body).contains("token"), "{answer:?}");
+    let response = front.call("GET /other").await;
+    assert!(
+        response.status >= 500 && !String::from_utf8_lossy(&response.body).contains("token"),
+        "{response:?}"
+    );
     assert_eq!(front.upstream.count(), 0);
     front.gateway.logged("lacked the right token").await;
 }
@@ -218,8 +221,8 @@ async fn a_clients_identity_header_and_request_id_count_only_behind_a_trusted_pr
     for (flags, is_believed) in [(&[][..], false), (&["--trust-proxy", "loopback"], true)] {
         let gateway = super::deciding_with(policy, flags).await;
         let call = gateway.ask("GET /v1/auth/envoy/").caller("192.0.2.1");
-        let answer = call.header("x-user", "ada").header("x-request-id", "mine").await;
-        assert_eq!(answer.assert_status(200).header("quotagate-user"), is_believed.then_some("ada"));
-        assert_eq!(answer.header("x-request-id") == Some("mine"), is_believed);
+        let response = call.header("x-user", "ada").header("x-request-id", "mine").await;
+        assert_eq!(response.assert_status(200).header("quotagate-user"), is_believed.then_some("ada"));
+        assert_eq!(response.header("x-request-id") == Some("mine"), is_believed);
     }
 }

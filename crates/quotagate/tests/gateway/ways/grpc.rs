@@ -113,9 +113,9 @@ async fn a_bad_call_names_its_field_and_charges_nothing() {
         (vec![1, 0, 0, 0, 0], 12, "Compressed"),
     ];
     for (body, code, mention) in cases {
-        let answer = gateway.grpc(gateway.ask(METHOD), body).await;
-        assert_eq!(answer.number("grpc-status"), code, "{mention}");
-        assert_mentions(answer.header("grpc-message").unwrap(), &[mention]);
+        let response = gateway.grpc(gateway.ask(METHOD), body).await;
+        assert_eq!(response.number("grpc-status"), code, "{mention}");
+        assert_mentions(response.header("grpc-message").unwrap(), &[mention]);
     }
     assert_eq!(gateway.left("ada", "api").await, 5);
 }

@@ -39,15 +39,15 @@ async fn peeks_partial_grants_and_late_charges(flags: &[&str]) {
     ];
     let mut waits = Vec::new();
     for (action, cost, status, granted, left) in steps {
-        let answer = gateway.decide(tokens(action, cost)).await;
+        let response = gateway.decide(tokens(action, cost)).await;
         let got = json!([
-            answer["allowed"],
-            answer["status"],
-            answer["granted"],
-            answer["budgets"]["tokens"]["remaining"]
+            response["allowed"],
+            response["status"],
+            response["granted"],
+            response["budgets"]["tokens"]["remaining"]
         ]);
         assert_eq!(got, json!([status == 200, status, granted, left]), "{action} {cost}");
-        waits.extend(answer["retry_after"].as_u64().map(|seconds| seconds.div_ceil(36)));
+        waits.extend(response["retry_after"].as_u64().map(|seconds| seconds.div_ceil(36)));
     }
     // In units, of which one comes back every 36 seconds.
     assert_eq!(waits, [20, 20, 1, 51]);
@@ -56,8 +56,8 @@ async fn peeks_partial_grants_and_late_charges(flags: &[&str]) {
 async fn parallel_partial_grants_add_up_to_the_tightest_limit(flags: &[&str]) {
     let gateway = deciding_with(&(budget("tight", 100, "") + &budget("loose", 1000, "")), flags).await;
     let call = json!({ "action": "partial", "user": "ada", "budgets": ["tight", "loose"], "cost": 7 });
-    let answers = join_all((0..40).map(|_| gateway.decide(call.clone()))).await;
-    let granted: u64 = answers.iter().map(|answer| answer["granted"].as_u64().unwrap()).sum();
+    let responses = join_all((0..40).map(|_| gateway.decide(call.clone()))).await;
+    let granted: u64 = responses.iter().map(|response| response["granted"].as_u64().unwrap()).sum();
     assert_eq!((granted, gateway.left("ada", "loose").await), (100, 900));
 }
 
@@ -71,13 +71,13 @@ async fn a_receipt_refunds_once(flags: &[&str]) {
     redeem(&gateway, &json!(format!("1.{:032x}", 7)), refund()).await.assert_problem(410, "receipt_unknown");
     assert_eq!(gateway.left("ada", "tokens").await, 60);
 
-    let answers = join_all((0..8).map(|_| redeem(&gateway, &receipt, refund()))).await;
-    assert_eq!(answers.iter().filter(|answer| answer.status == 200).count(), 1);
+    let responses = join_all((0..8).map(|_| redeem(&gateway, &receipt, refund()))).await;
+    assert_eq!(responses.iter().filter(|response| response.status == 200).count(), 1);
     assert_eq!(gateway.left("ada", "tokens").await, 90);
 }
 
 #[tokio::test]
-async fn settling_gives_back_successes_frees_slots_and_charges_the_answers_cost() {
+async fn settling_gives_back_successes_frees_slots_and_charges_the_responses_cost() {
     let policy = budget("failures", 5, "count = \"failures\"")
         + &budget("slots", 1, "algorithm = \"concurrent\"")
         + &budget("tokens", 100, "cost = { response_header = \"X-Tokens\" }");
@@ -105,7 +105,7 @@ async fn settling_goes_by_a_grpc_status_among_the_headers() {
 }
 
 #[tokio::test]
-async fn the_cost_is_for_the_named_budgets_and_the_caller_brings_their_figures() {
+async fn the_cost_is_for_the_named_budgets_and_the_caller_brings_their_limits() {
     let policy =
         budget("requests", 5, "per = \"org\"\nroles = { pro = 50 }") + &budget("tokens", 100, "match = []");
     let gateway = deciding(&policy).await;
@@ -210,9 +210,12 @@ async fn an_unclaimed_credential_is_anonymous_and_an_exempt_path_has_no_receipt(
     let gateway = deciding("exempt = [\"GET /ready\"]").await;
     for (path, has_receipt) in [("/things", true), ("/ready", false)] {
         let call = json!({ "method": "GET", "path": path, "credential": "the-apis-own", "refundable": true });
-        let answer = gateway.decide(call).await;
-        assert_eq!(json!([answer["allowed"], answer["user"], answer["granted"]]), json!([true, null, null]));
-        assert_eq!(answer["receipt"].is_string(), has_receipt);
+        let response = gateway.decide(call).await;
+        assert_eq!(
+            json!([response["allowed"], response["user"], response["granted"]]),
+            json!([true, null, null])
+        );
+        assert_eq!(response["receipt"].is_string(), has_receipt);
     }
 }
 

@@ -25,9 +25,9 @@ async fn with_no_upstream_only_the_decision_port_opens() {
     let mut process = Process::spawn(&mut scratch.command(&["serve", "--decide-listen", "127.0.0.1:0"]));
     let address = process.announced("deciding on http://").await.parse().unwrap();
     assert!(!process.stdout().contains("listening on"));
-    let answer =
+    let response =
         Call::new(address, "POST /v1/decide").json(&json!({ "method": "GET", "path": "/", "user": "ada" }));
-    assert_eq!(answer.await.json()["budgets"]["default"]["remaining"], 1199);
+    assert_eq!(response.await.json()["budgets"]["default"]["remaining"], 1199);
 }
 
 #[tokio::test]
@@ -42,7 +42,7 @@ async fn a_public_port_with_no_upstream_serves_a_callers_usage() {
 }
 
 #[tokio::test]
-async fn an_answer_to_head_has_no_body_on_http2() {
+async fn a_response_to_head_has_no_body_on_http2() {
     let gateway = deciding("[[route]]\nauth = \"required\"").await;
     for (port, call) in [
         (gateway.decide_address(), gateway.ask("HEAD /v1/auth/envoy/")),
@@ -69,7 +69,7 @@ async fn the_token_is_a_bearer_token_only_where_authorization_is_not_the_clients
 }
 
 #[tokio::test]
-async fn what_needs_the_answer_is_named_at_the_start_and_at_reload_and_errs_on_the_strict_side() {
+async fn what_needs_the_response_is_named_at_the_start_and_at_reload_and_errs_on_the_strict_side() {
     let gateway = deciding(&budget("sign-in", 1, "count = \"failures\"")).await;
     let check = || gateway.ask("GET /v1/auth/envoy/").caller("192.0.2.1");
     assert_mentions(&gateway.logged("counts every request").await, &["sign-in"]);
@@ -120,7 +120,7 @@ async fn every_contract_writes_the_audit_log_and_the_metrics() {
 }
 
 #[tokio::test]
-async fn every_contract_refuses_the_gateways_own_paths_even_if_they_are_exempt() {
+async fn every_contract_refuses_the_gateways_built_in_paths_even_if_they_are_exempt() {
     let gateway = deciding("exempt = [\"GET /{section}/usage\"]").await;
     for path in ["/_quotagate/usage", "/%5fquotagate/usage", "/a/../_quotagate/usage"] {
         gateway.ask(&format!("GET /v1/auth/envoy{path}")).await.assert_problem(421, "own_path_not_routed");

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use jsonwebtoken::{Algorithm, Validation};
 use jsonwebtoken::errors::ErrorKind;
+use jsonwebtoken::{Algorithm, Validation};
 use quick_cache::sync::Cache;
 use quotagate_core::{JwtKey, JwtSource, Micros, SECOND};
 use quotagate_limiter::warn_rarely;

@@ -5,24 +5,24 @@ use super::*;
 const POLICY: &str = include_str!("../../../../../examples/content-api.toml");
 const PLAYERS: &str = "/api/integration/servers/7/players";
 
-/// The figure and what is left, of the budget whose fields end in `suffix`.
-fn standing(answer: &Answer, suffix: &str) -> [i64; 2] {
-    ["limit", "remaining"].map(|field| answer.number(&format!("x-ratelimit-{field}{suffix}")))
+/// The limit and what is left, of the budget whose fields end in `suffix`.
+fn standing(response: &Answer, suffix: &str) -> [i64; 2] {
+    ["limit", "remaining"].map(|field| response.number(&format!("x-ratelimit-{field}{suffix}")))
 }
 
-/// Sends calls until one is refused by `budget`, and gives the answer before that.
+/// Sends calls until one is refused by `budget`, and gives the response before that.
 async fn spend(gateway: &Gateway, budget: &str, limit: usize, call: impl Fn(usize) -> Call) -> Answer {
     let (mut connection, mut passed) = (gateway.connect(Protocol::Http1).await, Vec::new());
     loop {
-        let answer = connection.send(call(passed.len())).await;
-        if answer.status != 200 {
-            answer.assert_refused_by(budget);
+        let response = connection.send(call(passed.len())).await;
+        if response.status != 200 {
+            response.assert_refused_by(budget);
             // A calendar window may end on the way.
             let slack = if budget.starts_with("integration") { limit } else { 0 };
             assert!((limit..=limit + slack).contains(&passed.len()), "{budget}: {}", passed.len());
             return passed.pop().unwrap();
         }
-        passed.push(answer);
+        passed.push(response);
         assert!(passed.len() <= 3 * limit, "{budget} refuses nothing");
     }
 }
@@ -39,8 +39,8 @@ async fn readers_have_budgets_by_who_they_are() {
     assert_eq!([standing(&last, ""), standing(&last, "-week")], [[500, 0], [5000, 4500]]);
     for (role, figure) in [("supporter", 2000), ("moderator", 5000)] {
         gateway.set_user("ada", json!({ "roles": [role] })).await;
-        let answer = read().bearer(&keys[0].secret).await;
-        assert_eq!([standing(&answer, "")[0], standing(&answer, "-week")[0]], [figure, figure * 10]);
+        let response = read().bearer(&keys[0].secret).await;
+        assert_eq!([standing(&response, "")[0], standing(&response, "-week")[0]], [figure, figure * 10]);
     }
 }
 
@@ -61,8 +61,10 @@ async fn lists_are_clamped_and_cached_and_writes_need_a_key() {
     let (ada, bob) = (gateway.key("ada").await, gateway.key("bob").await);
     gateway.set_user("ada", json!({ "roles": ["supporter"] })).await;
     let shown = async |call: Call| {
-        let answer = call.await;
-        ["x-cache", "quotagate-page-size"].map(|name| answer.header(name).unwrap_or("-").to_owned()).join(" ")
+        let response = call.await;
+        ["x-cache", "quotagate-page-size"]
+            .map(|name| response.header(name).unwrap_or("-").to_owned())
+            .join(" ")
     };
     let (list, item) = (|| gateway.get("/api/content/maps?limit=999"), || gateway.get("/api/content/maps/7"));
     for mark in ["MISS", "HIT"] {
@@ -82,7 +84,7 @@ async fn lists_are_clamped_and_cached_and_writes_need_a_key() {
 }
 
 #[tokio::test]
-async fn integrations_have_item_keys_figures_and_rows() {
+async fn integrations_have_item_keys_limits_and_rows() {
     let (gateway, _upstream) = serve_behind_proxy(POLICY).await;
     let key = async |more: Value| {
         let mut fields = json!({ "user": "ada", "item": "7", "scopes": ["report"] });

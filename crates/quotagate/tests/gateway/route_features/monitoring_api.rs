@@ -17,9 +17,9 @@ async fn each_class_of_call_has_a_budget_of_its_own() {
         ("enroll", 10, 10, "POST /v1/enroll"),
     ] {
         for remaining in (0..left).rev() {
-            let answer = connection.send(gateway.call(line).bearer(&key.secret)).await;
+            let response = connection.send(gateway.call(line).bearer(&key.secret)).await;
             assert_eq!(
-                [answer.number("ratelimit-limit"), answer.number("ratelimit-remaining")],
+                [response.number("ratelimit-limit"), response.number("ratelimit-remaining")],
                 [figure, remaining]
             );
         }

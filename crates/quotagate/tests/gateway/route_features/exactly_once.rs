@@ -35,9 +35,9 @@ async fn two_hundred_parallel_creates_make_one_call() {
     let server = Postgres::start().unwrap();
     let (gateways, upstream) = two_gateways(&server).await;
     let create = |number: usize| gateways[number % 2].post("/things").header("idempotency-key", "k");
-    let answers = join_all((0..200).map(|number| create(number).into_future())).await;
-    assert!(answers.iter().all(|answer| matches!(answer.status, 201 | 503)));
-    assert_eq!(answers.iter().filter(|answer| answer.json().get("secret").is_some()).count(), 1);
+    let responses = join_all((0..200).map(|number| create(number).into_future())).await;
+    assert!(responses.iter().all(|response| matches!(response.status, 201 | 503)));
+    assert_eq!(responses.iter().filter(|response| response.json().get("secret").is_some()).count(), 1);
     for number in 0..2 {
         assert_eq!(create(number).await.json(), json!({ "id": "made-for-k" }));
     }
@@ -47,15 +47,15 @@ async fn two_hundred_parallel_creates_make_one_call() {
     assert!(!is_on_disk(&server.data(), "made-for-k") && !is_on_disk(&server.data(), "hunter2"));
 }
 
-/// The whole answer, unless the gateway is gone or the caller hangs up after `patience`.
+/// The whole response, unless the gateway is gone or the caller hangs up after `patience`.
 async fn attempt(address: SocketAddr, key: usize, patience: Duration) -> Option<String> {
     let mut stream = TcpStream::connect(address).await.ok()?;
     let head =
         format!("POST /things HTTP/1.1\r\nhost: api\r\nconnection: close\r\nidempotency-key: {key}\r\n\r\n");
     stream.write_all(head.as_bytes()).await.ok()?;
-    let mut answer = String::new();
-    tokio::time::timeout(patience, stream.read_to_string(&mut answer)).await.ok()?.ok()?;
-    answer.ends_with('}').then_some(answer)
+    let mut response = String::new();
+    tokio::time::timeout(patience, stream.read_to_string(&mut response)).await.ok()?.ok()?;
+    response.ends_with('}').then_some(response)
 }
 
 #[tokio::test]
@@ -73,14 +73,14 @@ async fn through_hang_ups_and_crashes_no_create_runs_twice() {
         let mut try_once = async |key| {
             let patience =
                 Duration::from_millis(if dice.below(3) == 0 { dice.below(30) as u64 } else { 10_000 });
-            let Some(answer) = attempt(dice.pick(&addresses).get(), key, patience).await else {
+            let Some(response) = attempt(dice.pick(&addresses).get(), key, patience).await else {
                 return false;
             };
-            match &answer[9..12] {
-                "201" => assert!(answer.contains(&format!("\"made-for-{key}\"")), "{answer}"),
+            match &response[9..12] {
+                "201" => assert!(response.contains(&format!("\"made-for-{key}\"")), "{response}"),
                 "409" => unknown.set(unknown.get() + 1),
                 "503" => return false,
-                _ => panic!("{answer}"),
+                _ => panic!("{response}"),
             }
             true
         };

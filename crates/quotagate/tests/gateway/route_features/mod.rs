@@ -66,17 +66,17 @@ fn with_harmless_headers(call: Call, attempt: u8) -> Call {
 }
 
 async fn is_hit(call: Call) -> bool {
-    let answer = call.await;
-    assert!(matches!(answer.header("x-cache"), Some("HIT" | "MISS")), "{answer:#?}");
-    answer.header("x-cache") == Some("HIT")
+    let response = call.await;
+    assert!(matches!(response.header("x-cache"), Some("HIT" | "MISS")), "{response:#?}");
+    response.header("x-cache") == Some("HIT")
 }
 
 fn create(gateway: &Gateway, key: &str) -> Call {
     gateway.post("/things").header("idempotency-key", key)
 }
 
-fn is_replay(answer: &Answer) -> bool {
-    answer.header("idempotent-replayed") == Some("true")
+fn is_replay(response: &Answer) -> bool {
+    response.header("idempotent-replayed") == Some("true")
 }
 
 /// A route for every request.
@@ -84,7 +84,7 @@ fn everywhere(settings: &str) -> String {
     format!("[[route]]\n{settings}\n")
 }
 
-/// An upstream whose every answer is this body with these fields.
+/// An upstream whose every response is this body with these fields.
 async fn fixed(status: u16, fields: Fields, body: impl Into<Bytes>) -> Upstream {
     let body = body.into();
     Upstream::answering(move |_| {

@@ -73,12 +73,12 @@ async fn a_page_on_an_allowed_origin_may_call_them() {
     let (gateway, _upstream) = serve("cors_origins = \"https://app.test\"").await;
     for (origin, allowed) in [("https://app.test", true), ("https://other.test", false)] {
         let call = gateway.call("OPTIONS /_quotagate/key").header("origin", origin);
-        let answer = call
+        let response = call
             .header("access-control-request-method", "DELETE")
             .header("access-control-request-headers", "x-api-key")
             .await;
         let granted = ["origin", "methods", "headers"]
-            .map(|what| answer.assert_status(204).header(&format!("access-control-allow-{what}")));
+            .map(|what| response.assert_status(204).header(&format!("access-control-allow-{what}")));
         assert_eq!(granted, [origin, "DELETE", "x-api-key"].map(|value| allowed.then_some(value)));
     }
 }

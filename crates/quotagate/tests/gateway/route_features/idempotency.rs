@@ -113,7 +113,8 @@ async fn a_crash_leaves_the_outcome_unknown_until_the_key_is_freed(setup: impl F
     let gateway = gateway.restart().await;
     let retry = || create(&gateway, "k").bearer(&ada.secret);
     let lapsed =
-        poll("the lease to lapse", async || Some(retry().await).filter(|answer| answer.status != 503)).await;
+        poll("the lease to lapse", async || Some(retry().await).filter(|response| response.status != 503))
+            .await;
     lapsed.assert_problem(409, "idempotency_outcome_unknown");
     assert_mentions(&free(&gateway, "bob", 1).await.log(), &["no such key"]);
     free(&gateway, "ada", 0).await;
@@ -148,9 +149,9 @@ async fn no_one_sees_anothers_answer() {
         ("x-forwarded-for", "192.0.2.2"),
     ];
     for (number, (name, value)) in callers.iter().enumerate().chain(callers.iter().enumerate()) {
-        let answer =
+        let response =
             create(&gateway, "k").header(name, value).answered_with("x-for", &number.to_string()).await;
-        assert_eq!(answer.number("x-for"), number as i64);
+        assert_eq!(response.number("x-for"), number as i64);
     }
     assert_eq!(create(&gateway, "k").bearer(&keys[2].secret).await.number("x-for"), 0);
     assert_eq!(upstream.count(), callers.len());
@@ -224,7 +225,7 @@ async fn secrets_never_reach_storage_and_what_cannot_be_stored_never_runs_again(
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
-async fn without_the_database_nothing_runs_and_an_answer_waits_for_it() {
+async fn without_the_database_nothing_runs_and_a_response_waits_for_it() {
     let mut server = Postgres::start().unwrap();
     let url = server.fresh_database().unwrap();
     let (gateway, upstream) = Setup::new(&scripted("")).database(&url).serve().await;

@@ -162,7 +162,7 @@ async fn a_create_drops_the_location_that_it_names() {
 }
 
 #[tokio::test]
-async fn an_answer_that_raced_a_write_is_not_kept() {
+async fn a_response_that_raced_a_write_is_not_kept() {
     let (gateway, upstream) = serve(&caching_for("60s")).await;
     let early = gateway.get("/books").held().spawn();
     upstream.reached(1).await;
@@ -219,16 +219,16 @@ async fn its_memory_is_bounded() {
             .await;
         let mut hits = 0;
         for number in (0..150).chain((0..150).rev()) {
-            let answer = gateway.get(&format!("/{number}")).await;
-            assert_eq!(answer.body.len(), size);
-            hits += usize::from(answer.header("x-cache") == Some("HIT"));
+            let response = gateway.get(&format!("/{number}")).await;
+            assert_eq!(response.body.len(), size);
+            hits += usize::from(response.header("x-cache") == Some("HIT"));
         }
         assert!(kept.contains(&hits), "{hits} of {size} bytes");
     }
 }
 
 #[tokio::test]
-async fn a_body_beside_a_stored_answer_is_never_read_as_a_request() {
+async fn a_body_beside_a_stored_response_is_never_read_as_a_request() {
     let (gateway, upstream) = serve(&everywhere("cache = true\nidempotency = true")).await;
     let hidden = "GET /hidden HTTP/1.1\r\nhost: api\r\n\r\n";
     let with_body =
@@ -239,9 +239,9 @@ async fn a_body_beside_a_stored_answer_is_never_read_as_a_request() {
         gateway.raw(&[plain, &with_body("GET /a HTTP/1.1"), plain, &keyed, &keyed, plain].concat()).await;
     let mut marks = Vec::new();
     for _ in 0..6 {
-        let answer = raw.answer().await;
+        let response = raw.answer().await;
         marks.push(
-            answer.header("x-cache").or(answer.header("idempotent-replayed")).unwrap_or("-").to_owned(),
+            response.header("x-cache").or(response.header("idempotent-replayed")).unwrap_or("-").to_owned(),
         );
     }
     assert_eq!(marks[..5], ["MISS", "MISS", "HIT", "-", "true"]);

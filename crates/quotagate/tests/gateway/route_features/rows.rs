@@ -41,9 +41,9 @@ async fn trimming_changes_only_the_array() {
         sender.send_data(body(sent).into()).await.unwrap();
         drop(sender);
         let call = gateway.post("/a").header("quotagate-dropped", "9").body(stream);
-        let (answer, seen) = (gateway.connect(protocol).await.send(call).await, upstream.last());
-        assert_eq!(answer.body, body(kept));
-        assert_eq!([answer.header("quotagate-dropped"), seen.header("quotagate-dropped")], [dropped; 2]);
+        let (response, seen) = (gateway.connect(protocol).await.send(call).await, upstream.last());
+        assert_eq!(response.body, body(kept));
+        assert_eq!([response.header("quotagate-dropped"), seen.header("quotagate-dropped")], [dropped; 2]);
         assert_eq!(seen.header("content-length"), Some(&*body(kept).len().to_string()));
         assert_eq!(seen.header("content-type"), Some("application/json"));
     }
@@ -68,9 +68,9 @@ async fn a_flag_tells_the_upstream_and_a_shadow_refuses_nothing() {
     let flag = budget("soft", 1, "when_spent = \"flag\"");
     let (gateway, upstream) = serve(&(flag + &rows_budget("trial", 1, "when_spent = \"shadow\""))).await;
     for (body, spent) in [("{\"rows\":[1,2]}", None), ("not JSON", Some("soft"))] {
-        let answer = gateway.post("/a").header("quotagate-spent", "forged").body(full(body)).await;
+        let response = gateway.post("/a").header("quotagate-spent", "forged").body(full(body)).await;
         assert_eq!(
-            (answer.status, answer.body, upstream.last().header("quotagate-spent")),
+            (response.status, response.body, upstream.last().header("quotagate-spent")),
             (200, body.into(), spent)
         );
     }
@@ -138,14 +138,14 @@ fn head(length: usize, more: &str) -> String {
 }
 
 #[tokio::test]
-async fn no_body_is_waited_for_from_a_caller_who_is_turned_away() {
+async fn no_body_is_waited_for_from_a_caller_who_is_rejected() {
     let (gateway, upstream) = serve(&(rows_budget("rows", 5, TRIM) + &budget("calls", 2, ""))).await;
-    let answer = async |head: String| gateway.raw(&head).await.answer().await;
-    answer(head(9, "authorization: Bearer qg_wrong\r\n")).await.assert_status(401);
-    answer(head((8 << 20) + 1, "")).await.assert_problem(413, "body_too_large");
+    let response = async |head: String| gateway.raw(&head).await.answer().await;
+    response(head(9, "authorization: Bearer qg_wrong\r\n")).await.assert_status(401);
+    response(head((8 << 20) + 1, "")).await.assert_problem(413, "body_too_large");
     // Unlike the 413, a body that was read counts.
-    answer(head(1, "") + "x").await.assert_problem(400, "uncountable_body");
-    answer(head(9, "expect: 100-continue\r\n")).await.assert_refused_by("calls");
+    response(head(1, "") + "x").await.assert_problem(400, "uncountable_body");
+    response(head(9, "expect: 100-continue\r\n")).await.assert_refused_by("calls");
     assert_eq!(upstream.count(), 0);
 }
 
@@ -175,7 +175,7 @@ async fn a_slow_sender_holds_only_its_share_and_not_for_long() {
         let mut slow = gateway.raw(&head(1 << 20, "x-forwarded-for: 192.0.2.1\r\n")).await;
         slow.send(vec![b' '; (1 << 20) - 1]).await;
         tokio::time::sleep(std::time::Duration::from_millis(200)).await;
-        Some((slow, post("192.0.2.1").await)).filter(|(_, answer)| answer.status != 200)
+        Some((slow, post("192.0.2.1").await)).filter(|(_, response)| response.status != 200)
     })
     .await;
     assert_eq!(full.assert_problem(503, "body_memory_full").number("retry-after"), 1);

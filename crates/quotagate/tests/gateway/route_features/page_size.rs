@@ -23,11 +23,11 @@ async fn the_upstream_sees_only_the_clamped_value_however_it_was_spelled() {
         ("?a=1;per_page=900;b=2", "a=1;b=2&per_page=100"),
         ("?per_pages=900", "per_pages=900&per_page=25"),
     ] {
-        let answer = gateway.get(&format!("/things{sent}")).header("quotagate-page-size", "900").await;
+        let response = gateway.get(&format!("/things{sent}")).header("quotagate-page-size", "900").await;
         let size = seen.rsplit_once("per_page=").unwrap().1.split('&').next();
         assert_eq!(upstream.last().uri.query(), Some(seen), "{sent}");
         assert_eq!(
-            [answer.header("quotagate-page-size"), upstream.last().header("quotagate-page-size")],
+            [response.header("quotagate-page-size"), upstream.last().header("quotagate-page-size")],
             [size; 2]
         );
     }

@@ -94,25 +94,25 @@ async fn no_caller_ever_gets_anothers_answer() {
     };
     let requests: Vec<_> = (0..1500).map(|_| random_request()).collect();
     // Eight at a time, so that misses meet.
-    let answers = async || {
+    let responses = async || {
         let lanes = requests.chunks(200).map(async |lane| {
-            let (mut connection, mut answers) = (gateway.connect(Protocol::Http1).await, Vec::new());
+            let (mut connection, mut responses) = (gateway.connect(Protocol::Http1).await, Vec::new());
             for (target, fields) in lane {
                 let call =
                     fields.iter().fold(gateway.get(target), |call, (name, value)| call.header(name, value));
-                answers.push(connection.send(call).await);
+                responses.push(connection.send(call).await);
             }
-            answers
+            responses
         });
         futures_util::future::join_all(lanes).await.into_iter().flatten().collect::<Vec<_>>()
     };
 
-    let cached = answers().await;
+    let cached = responses().await;
     gateway.reload(SETTINGS).await;
-    for ((cached, direct), request) in cached.iter().zip(answers().await).zip(&requests) {
+    for ((cached, direct), request) in cached.iter().zip(responses().await).zip(&requests) {
         assert_eq!((cached.status, direct.header("x-cache")), (direct.status, None), "{request:?}");
         assert!(cached.status != 200 || cached.body == direct.body, "{request:?}\n{cached:?}\n{direct:?}");
     }
-    let hits = cached.iter().filter(|answer| answer.header("x-cache") == Some("HIT")).count();
+    let hits = cached.iter().filter(|response| response.header("x-cache") == Some("HIT")).count();
     assert!(hits > 400, "only {hits} hits");
 }
