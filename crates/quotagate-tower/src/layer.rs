@@ -57,7 +57,7 @@ impl QuotagateLayer {
     pub fn new(gate: Gate) -> Self {
         gate.limiter.also_check(gate.policy_check());
         let policy = gate.limiter.policy();
-        let unsupported = gate.limiter.check(&policy).err().map(|error| (policy, error));
+        let unsupported = gate.limiter.check_policy(&policy).err().map(|error| (policy, error));
         let layer = Self {
             gate: Arc::new(gate),
             peer: Arc::new(connected_peer),

@@ -96,7 +96,7 @@ impl Limiter {
     /// A limiter with nothing spent.
     pub fn new(policy: Policy, settings: Settings) -> Self {
         let limiter = Self(Arc::new(Shared::new(policy, settings)));
-        if let Err(error) = limiter.check(&limiter.policy()) {
+        if let Err(error) = limiter.check_policy(&limiter.policy()) {
             tracing::error!("{error}");
         }
         limiter
@@ -109,9 +109,9 @@ impl Limiter {
     }
 
     /// Puts another policy in force. Budgets that are still the same keep their counts. If it fails
-    /// [`Self::check`], the old one stays.
+    /// [`Self::check_policy`], the old one stays.
     pub fn reload(&self, mut policy: Policy) -> Result<(), UnsupportedPolicy> {
-        self.check(&policy).inspect_err(|error| tracing::error!("policy not reloaded: {error}"))?;
+        self.check_policy(&policy).inspect_err(|error| tracing::error!("policy not reloaded: {error}"))?;
         for budget in self.0.counters.adopt(&mut policy) {
             tracing::info!(%budget, "budget starts afresh: it is new, or has a new `per` or algorithm");
         }

@@ -22,7 +22,7 @@ impl std::error::Error for UnsupportedPolicy {}
 
 impl Limiter {
     /// Says why `policy` would not do here what it says, if it would not.
-    pub fn check(&self, policy: &Policy) -> Result<(), UnsupportedPolicy> {
+    pub fn check_policy(&self, policy: &Policy) -> Result<(), UnsupportedPolicy> {
         if let Some(budget) = policy.budgets().iter().find(|budget| budget.durable)
             && !self.has_database()
         {
@@ -34,7 +34,7 @@ impl Limiter {
         self.0.further_check.get().map_or(Ok(()), |check| check(policy)).map_err(UnsupportedPolicy)
     }
 
-    /// Adds to [`Self::check`] what the gate around this limiter needs. The first call holds.
+    /// Adds to [`Self::check_policy`] what the gate around this limiter needs. The first call holds.
     #[doc(hidden)]
     pub fn also_check(&self, check: impl Fn(&Policy) -> Result<(), String> + Send + Sync + 'static) {
         self.0.further_check.get_or_init(|| Box::new(check));
